@@ -1,0 +1,1 @@
+"""A network per domain, kept close to a central one."""

@@ -1,0 +1,1 @@
+"""LightningDataModules for data that comes in domains."""

@@ -1,0 +1,13 @@
+"""The error that every reader raises."""
+
+from collections.abc import Sequence
+
+
+class DataError(ValueError):
+    """Data or a data option cannot be used. The message names the cause and the remedy."""
+
+
+def some(names: Sequence[object], limit: int = 8) -> str:
+    """List the first few names, for a message."""
+    shown = ", ".join(repr(str(name)) for name in names[:limit])
+    return shown if len(names) <= limit else f"{shown} and {len(names) - limit} more"

@@ -1,0 +1,28 @@
+"""When two spellings name the same domain, class or column."""
+
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+
+def name_key(name: str) -> str:
+    """Fold case, Unicode form, and the difference between spaces and underscores."""
+    return re.sub(r"[\s_]+", "_", unicodedata.normalize("NFKC", name).strip()).casefold()
+
+
+def _natural(key: str) -> tuple[list[str | int], str]:
+    return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"([0-9]+)", key))], key
+
+
+def index_names(values: Sequence[str]) -> tuple[list[str], np.ndarray]:
+    """Return the distinct names in natural order, each in its commonest spelling, and every value's index."""
+    counts = Counter(values)
+    keys = {value: name_key(value) for value in counts}
+    spelling: dict[str, str] = {}
+    for value in sorted(counts, key=lambda value: (-counts[value], " " in value, value)):
+        spelling.setdefault(keys[value], unicodedata.normalize("NFC", value).strip())
+    position = {key: i for i, key in enumerate(sorted(spelling, key=_natural))}
+    return [spelling[key] for key in position], np.array([position[keys[value]] for value in values], dtype=np.int64)
