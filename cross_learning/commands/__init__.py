@@ -1,0 +1,1 @@
+"""One file per group of commands, and the option handling that they share."""

@@ -1,0 +1,53 @@
+"""inspect and prepare."""
+
+import json
+from collections.abc import Sequence
+
+from lightning.pytorch import Trainer
+
+from cross_learning.commands.options import Options, instantiate
+from cross_learning.commands.printing import table
+from cross_learning.errors import require
+from cross_learning.modules.base import DomainModule
+from datamodules.errors import some
+
+
+def inspect(args: Sequence[str]) -> None:
+    """Show what a data set holds. It takes a path, --json, and fit's options for the data."""
+    rest = [argument for argument in args if argument != "--json"]
+    if rest and not rest[0].startswith("-"):
+        rest.insert(0, "--data.root")
+    section = Options("inspect", rest).settings["data"]
+    if "skip_unreadable" in section["init_args"]:
+        section["init_args"]["skip_unreadable"] = True  # so that they are listed beside the rest
+    data = instantiate(section)
+    require(hasattr(data, "summary"), f"inspect reads data in domains, and {section['class_path']} is not that.")
+    summary = data.summary()
+    if "--json" in args:
+        print(json.dumps(summary))
+        return
+    rows = [[name, *counts.values()] for name, counts in summary["domains"].items()]
+    print(table([["domain", "train", "val", "test"], *rows]))
+    classes = summary["classes"]
+    print(f"\n{len(classes)} classes: {some(classes, 100)}" if classes else "\nThe target is a number (regression).")
+    if columns := data.spec.get("columns"):
+        kinds = (
+            f"{c['name']} ({len(c['categories'])} categories)" if "categories" in c else c["name"] for c in columns
+        )
+        print(f"Features: {', '.join(kinds)}")
+    for problem in summary["problems"]:
+        print(f"Note: {problem}")
+
+
+def prepare(args: Sequence[str]) -> None:
+    """Fill the caches that fit or sweep would fill with the same options: images, weights and features."""
+    settings = Options("prepare", args).settings
+    model, data = instantiate(settings["model"]), instantiate(settings["data"])
+    data.prepare_data()
+    if isinstance(model, DomainModule):
+        model.build(data.spec)
+        trainer = Trainer(
+            accelerator=settings["trainer"]["accelerator"], devices=1, logger=False, enable_checkpointing=False
+        )
+        model.attach(data, trainer.strategy.root_device)
+    print(f"Ready. The cache is in {data.cache_dir}" if hasattr(data, "cache_dir") else "This data needs no cache.")

@@ -1,0 +1,1 @@
+"""Distances, multipliers and the parametric projection, in plain torch."""

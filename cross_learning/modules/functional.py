@@ -1,0 +1,117 @@
+"""Algorithm 1 of "Multi-task Bias-Variance Trade-off Through Functional Constraints"."""
+
+import math
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from cross_learning.constraints.distances import BETWEEN_PROBABILITIES, DISTANCES
+from cross_learning.constraints.epsilon import Epsilon
+from cross_learning.errors import require
+from cross_learning.factories import Factory, resolve
+from cross_learning.modules.constrained import ConstrainedModule
+from cross_learning.modules.evaluator import Values
+from cross_learning.modules.metrics import domain_means
+from cross_learning.modules.predictor import Batch
+
+
+class FunctionalCrossLearning(ConstrainedModule):
+    """A network per domain, kept within epsilon of a central network in output space.
+
+    Each batch takes a gradient step on sum_t (loss_t + lambda_t * distance_t) for all networks. Each epoch sets
+    lambda_t to max(0, lambda_t + dual_lr * (distance_t - epsilon_t)), starting from 0.
+
+    Args:
+        epsilon: Bound on each domain's mean distance: one value, or one per domain. 0 is consensus, inf is agnostic.
+        distance: kl, l1 or l2 between probabilities; squared or absolute between raw outputs; or the import path of
+            a function. By default kl, or squared in regression.
+        dual_lr: Step size of the multipliers.
+        constraint_evaluation: Take the dual step from the distances seen during the epoch (running), or from a
+            further pass in eval mode at its final weights (exact).
+    """
+
+    def __init__(
+        self,
+        epsilon: Epsilon = 0.1,
+        distance: Factory | None = None,
+        dual_lr: float = 1.0,
+        constraint_evaluation: Literal["running", "exact"] = "running",
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(epsilon=epsilon, **kwargs)
+        require(0 < dual_lr < math.inf, f"dual_lr is {dual_lr}. Give a positive number.")
+        require(constraint_evaluation in ("running", "exact"), "constraint_evaluation must be running or exact.")
+        self._distance_option, self._dual_lr, self._exact = distance, dual_lr, constraint_evaluation == "exact"
+        self.multipliers = np.zeros(0)
+        """One per domain, in float64 on the host, where no precision setting reaches them."""
+
+    def _terms(self, batch: Batch, inputs: Tensor) -> tuple[Tensor, Values]:
+        """The primal step descends the sum of these."""
+        if not self.constrained:
+            return super()._terms(batch, inputs)
+        outputs, central = self._outputs(inputs, batch["sizes"]), self._central_outputs(inputs)
+        values = self._scored(outputs, batch["targets"]) | self._distances(outputs, central)
+        return values["loss"] + self._device_multipliers[batch["domains"]] * values["distance"], values
+
+    def _after_epoch(self, totals: dict[str, np.ndarray]) -> dict[str, float]:
+        """The dual step."""
+        if not self.constrained:
+            return {}
+        distances = self.measure_distances(self._data) if self._exact else domain_means(totals, "distance")
+        self.check_finite(distances)
+        self.central_trained.logical_or_(torch.tensor(self.multipliers.any()))
+        self.multipliers = np.maximum(0, self.multipliers + self._dual_lr * (distances - self.epsilon))
+        self._send_multipliers()
+        return self._constraint_log(distances) | self._by_domain("multiplier", self.multipliers)
+
+    def _distances(self, outputs: Tensor, central: Tensor) -> Values:
+        return {"distance": self._distance(outputs, central)}
+
+    def measure_distances(self, datamodule: Any) -> np.ndarray:
+        loader = getattr(datamodule, "constraint_dataloader", datamodule.train_dataloader)()
+        for batch, values in self._pass_over(datamodule, loader):
+            self._record("constraint", batch, batch["weights"], values)
+        return domain_means(self._sums.pop("constraint").totals(), "distance")
+
+    def _prepare(self) -> None:
+        super()._prepare()
+        classifies = bool(self.spec.get("classes"))
+        self._distance = resolve(self._distance_option or ("kl" if classifies else "squared"), "distance", DISTANCES)
+        require(
+            classifies or self._distance not in BETWEEN_PROBABILITIES.values(),
+            f"distance {self._distance_option} compares class probabilities. In regression use squared or absolute.",
+        )
+        self.multipliers = np.zeros(len(self.epsilon))
+
+    def _send_multipliers(self) -> None:
+        self._device_multipliers = torch.tensor(self.multipliers, dtype=self._counts.dtype, device=self.device)
+
+    def on_train_start(self) -> None:
+        super().on_train_start()
+        self.multipliers[np.isinf(self.epsilon)] = 0
+        self._send_multipliers()
+
+    def on_train_end(self) -> None:
+        if self.constrained and self.central_trained:
+            self._synchronize()
+            scores = self._by_domain("train/distance", self.measure_distances(self._data))
+            self._publish(scores, epoch=self.current_epoch - 1)
+
+    def _idle(self) -> nn.Module | None:
+        return None if self.constrained else super()._idle()
+
+    def remedy(self) -> str:
+        if not self.multipliers.any():
+            return super().remedy()
+        return (
+            f"The largest multiplier is {self.multipliers.max():.3g}. Lower --model.dual_lr or --model.lr, raise "
+            "--model.epsilon, or use the default --model.distance."
+        )
+
+    def get_extra_state(self) -> Tensor:
+        return torch.tensor(self.multipliers, dtype=torch.float64)
+
+    def set_extra_state(self, state: Tensor) -> None:
+        self.multipliers = state.cpu().numpy().copy()

@@ -1,0 +1,44 @@
+"""The little that several ranks need beyond Lightning's DDP."""
+
+import os
+from collections.abc import Iterable
+
+import torch
+import torch.distributed as dist
+from lightning.pytorch import Trainer
+from lightning.pytorch.plugins.environments import SLURMEnvironment, TorchElasticEnvironment
+from torch import Tensor
+
+from cross_learning.errors import require
+
+
+def check_world(trainer: Trainer) -> None:
+    """Refuse a job whose launcher started another number of processes than the trainer expects."""
+    expected = trainer.num_devices * trainer.num_nodes
+    if TorchElasticEnvironment.detect():
+        launcher, started = "torchrun", int(os.environ["WORLD_SIZE"])
+    elif SLURMEnvironment.detect():
+        launcher, started = "SLURM", int(os.environ["SLURM_NTASKS"])
+    else:
+        return
+    require(
+        started == expected,
+        f"{launcher} started {started} task(s), and devices x num_nodes is {trainer.num_devices} x {trainer.num_nodes}. "
+        "Start one task per device, and set --trainer.devices and --trainer.num_nodes to match.",
+    )
+
+
+def share_from_first(tensors: Iterable[Tensor], trainer: Trainer) -> None:
+    """Give every rank the values of rank 0. Under manual optimization DDP does not do this for buffers."""
+    if trainer.world_size > 1:
+        for tensor in tensors:
+            dist.broadcast(tensor, src=0)
+
+
+def gather(tensor: Tensor, trainer: Trainer) -> Tensor:
+    """Stack every rank's tensor."""
+    if trainer.world_size == 1:
+        return tensor[None].clone()
+    parts = [torch.empty_like(tensor) for _ in range(trainer.world_size)]
+    dist.all_gather(parts, tensor)
+    return torch.stack(parts)

@@ -1,0 +1,1 @@
+"""Built-in networks, pretrained backbones, and containers for one network per domain."""

@@ -1,0 +1,68 @@
+"""Turn a sampler's steps into batches."""
+
+import contextlib
+import random
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from datamodules.samples import Samples
+from datamodules.sampling import Step, StepSampler
+
+Batch = dict[str, Any]
+
+
+@contextlib.contextmanager
+def seeded(key: tuple[int, ...]) -> Iterator[None]:
+    """Give a user's random transforms the same draws in any process, and leave the generators as they were."""
+    seed = int(np.random.SeedSequence(key).generate_state(1)[0])
+    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.default_generator.manual_seed(seed)
+    try:
+        yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+        torch.set_rng_state(states[2])
+
+
+class Batches(torch.utils.data.Dataset):
+    """A data set indexed by steps, which is also its own loader when no workers are wanted.
+
+    With `inputs` None the batches carry indices only, to be looked up on the device.
+    """
+
+    batch_sampler = None  # Lightning looks for one beside a sampler
+
+    def __init__(self, samples: Samples, inputs: Any, sampler: StepSampler) -> None:
+        self.domains, self.targets, self.inputs, self.sampler = samples.domains, samples.targets, inputs, sampler
+
+    def __len__(self) -> int:
+        return len(self.sampler)
+
+    def __iter__(self) -> Iterator[Batch]:
+        return map(self.__getitem__, self.sampler)
+
+    def __getitem__(self, step: Step) -> Batch:
+        batch: Batch = {
+            "targets": torch.from_numpy(self.targets[step.indices]),
+            "domains": torch.from_numpy(self.domains[step.indices]),
+            "weights": torch.from_numpy(step.weights),
+            "indices": torch.from_numpy(step.indices),
+            "sizes": step.sizes,
+            "seed": step.seed,
+        }
+        if self.inputs is not None:
+            random_transforms = getattr(self.inputs, "may_be_random", False)
+            with seeded(step.seed or (int(step.indices[0]),)) if random_transforms else contextlib.nullcontext():
+                batch["inputs"] = torch.as_tensor(self.inputs[step.indices])
+        return batch
+
+
+def unchanged(batch: Batch) -> Batch:
+    """A `collate_fn` for batches that are already whole."""
+    return batch

@@ -1,0 +1,93 @@
+"""Turn a table's columns into network inputs.
+
+An encoding is a list of builtins, one entry per column, so that it can travel in a checkpoint:
+`{"name", "mean", "std"}` for numbers and `{"name", "categories"}` for the rest.
+"""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from datamodules.delimited import MISSING, Table, is_number
+from datamodules.errors import DataError
+from datamodules.names import index_names, name_key
+
+Encoding = list[dict[str, Any]]
+Values = dict[str, np.ndarray]
+MAX_CATEGORIES = 1000
+_DATE = re.compile(r"[0-9]{1,4}[-/. ]\w{1,9}[-/. ][0-9]{1,4}([ T].*)?|\w{3,9}\.? [0-9]{1,2},? [0-9]{4}")
+_DECORATED = re.compile(r"[(]?[-+<>~]?\s?[$€£¥']?\s?[-+]?[0-9][0-9.,\s]*([%$€£¥)-]|\s[A-Za-z]{1,3})?")
+_ABSENT = MISSING - {"none"}  # which is an ordinary category
+
+
+def holds_numbers(table: Table, name: str) -> bool:
+    """Whether a column is meant as numbers. One that is mostly so is, and `Table.numbers` then names its bad cell."""
+    cells = [cell for cell in table.text(name, allow_empty=True) if cell.casefold() not in MISSING]
+    numeric = {cell: is_number(cell) or bool(_DECORATED.fullmatch(cell)) for cell in set(cells)}
+    return 2 * sum(numeric[cell] for cell in cells) > len(cells)
+
+
+def read_values(table: Table, name: str, numeric: bool, decimal: str | None) -> np.ndarray:
+    """Read a column as floats with NaN, or as category keys with "", for missing cells."""
+    if numeric:
+        return table.numbers(name, decimal, allow_missing=True)
+    cells = table.text(name, allow_empty=True)
+    keys = {cell: "" if cell.casefold() in _ABSENT else name_key(cell) for cell in set(cells)}
+    return np.array([keys[cell] for cell in cells])
+
+
+def read_feature(table: Table, name: str, decimal: str | None) -> np.ndarray:
+    """Read a column whose kind was not stated, refusing those that are neither numbers nor categories."""
+    cells = table.text(name, allow_empty=True)
+    remedy = "List the column under ignore or categorical"
+    if 2 * sum(bool(_DATE.fullmatch(cell)) and not is_number(cell) for cell in cells) > len(cells):
+        raise DataError(f"{table.path}: {name!r} holds dates. {remedy}, or turn it into numbers.")
+    numeric = holds_numbers(table, name)
+    try:
+        values = read_values(table, name, numeric, decimal)
+    except DataError as error:
+        raise DataError(f"{error} Or {remedy.lower()}.") from error
+    if not numeric and (distinct := len(set(values))) > max(20, len(values) // 2):
+        raise DataError(f"{table.path}: {name!r} has {distinct} different texts, like an identifier. {remedy}.")
+    return values
+
+
+def fit_encoding(values: Values, rows: np.ndarray) -> Encoding:
+    """Find each column's scaling or categories from the given rows alone."""
+    encoding: Encoding = []
+    for name, column in values.items():
+        if column.dtype.kind == "f":
+            known = column[rows][~np.isnan(column[rows])]
+            mean, std = (known.mean(), known.std()) if len(known) else (0, 0)
+            encoding.append({"name": name, "mean": float(mean), "std": float(std) if std > 1e-7 * abs(mean) else 1.0})
+        else:
+            categories = index_names(column[rows].tolist())[0]
+            if len(categories) > MAX_CATEGORIES:
+                raise DataError(f"{name!r} has over {MAX_CATEGORIES:,} categories. List it under ignore.")
+            encoding.append({"name": name, "categories": categories})
+    return encoding
+
+
+def encode(values: Values, encoding: Encoding) -> np.ndarray:
+    """Lay out numbers as they are, the mean where missing, and categories one-hot, all zero where unseen."""
+    blocks = []
+    for column in encoding:
+        cells = values[column["name"]][:, None]
+        if "categories" in column:
+            blocks.append(cells == np.array(column["categories"]))
+        else:
+            blocks.append(np.where(np.isnan(cells), column["mean"], cells))
+    return np.concatenate(blocks, axis=1, dtype=np.float32)
+
+
+def encode_table(table: Table, encoding: Encoding, decimal: str | None = None) -> np.ndarray:
+    """Encode another table's rows."""
+    values = {column["name"]: read_values(table, column["name"], "mean" in column, decimal) for column in encoding}
+    return encode(values, encoding)
+
+
+def scaling(encoding: Encoding, key: str, for_categories: float) -> Sequence[float]:
+    """The mean or std of every encoded input."""
+    return [column.get(key, for_categories) for column in encoding for _ in column.get("categories", [None])]

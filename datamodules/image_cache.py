@@ -1,0 +1,62 @@
+"""Images decoded once into a memory-mapped file."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from datamodules.image_decoding import decode_images
+from datamodules.storage import ArrayFile, build_once, write_chunks
+
+_VERSION = 1  # raise it when decoding gives other pixels
+
+
+class CachedImages(NamedTuple):
+    """Pixels as (images, size, size, 3) bytes, the files' fingerprints, and why any of them are unreadable."""
+
+    pixels: ArrayFile
+    contents: np.ndarray
+    failures: dict[int, str]
+
+
+def digest(value: object) -> str:
+    """A short name for a value made of builtins."""
+    return hashlib.sha256(ascii(value).encode()).hexdigest()[:16]
+
+
+def _stamp(path: str) -> tuple[int, ...] | None:
+    try:
+        status = os.stat(path)  # noqa: PTH116 - Path objects would double a warm start's time
+    except OSError:
+        return None
+    return status.st_size, status.st_mtime_ns, status.st_mode
+
+
+def cached_images(source: object, paths: list[str], size: int, cache_dir: Path) -> CachedImages:
+    """Return the files' pixels, decoding them if any name, size or time has changed since `source` was last read."""
+
+    def build(folder: Path) -> None:
+        contents, failures = [], {}
+
+        def pixels() -> Iterator[bytes]:
+            for i, image in enumerate(decode_images(paths, size)):
+                contents.append(image.content)
+                if image.failure is not None:
+                    failures[i] = image.failure
+                yield image.pixels
+
+        write_chunks(folder / "pixels", pixels())
+        write_chunks(folder / "contents", [np.array(contents, dtype=np.int64).tobytes()])
+        write_chunks(folder / "failures.json", [json.dumps(failures).encode()])
+
+    name = f"images_{digest((source, size))}-{digest((_VERSION, paths, [_stamp(path) for path in paths]))}"
+    entry = build_once(cache_dir / name, len(paths) * (3 * size * size + 8), build)
+    return CachedImages(
+        ArrayFile(entry / "pixels", np.uint8, (len(paths), size, size, 3)),
+        ArrayFile(entry / "contents", np.int64, (len(paths),))[:].copy(),
+        {int(i): reason for i, reason in json.loads((entry / "failures.json").read_bytes()).items()},
+    )

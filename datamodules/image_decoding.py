@@ -1,0 +1,85 @@
+"""Decode an image of any common kind to 8-bit RGB of one size."""
+
+import io
+import os
+import warnings
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image, ImageOps
+from tqdm import tqdm
+
+from datamodules.errors import DataError
+from datamodules.samples import fingerprints
+
+MAX_PIXELS = 100_000_000
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM")
+_CHUNK = 32
+
+
+class Decoded(NamedTuple):
+    """An image's pixels and its file's fingerprint, or black and the reason why it cannot be read."""
+
+    pixels: bytes
+    content: int
+    failure: str | None
+
+
+def _to_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith("I") or image.mode == "F":
+        values = np.asarray(image, dtype=np.float32) * (255 if image.mode == "F" else 1 / 257)
+        if not (values.min() >= 0 and values.max() < 255.5):
+            raise ValueError("its values lie outside 16 bits, or outside 0 to 1 for floats")
+        image = Image.fromarray(np.rint(values).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def decode_image(path: str | Path, size: int) -> Decoded:
+    """Decode a file, turn it upright, put it on white, and squash it to `size` x `size`."""
+    try:
+        raw = Path(path).read_bytes()
+        image: Image.Image = Image.open(io.BytesIO(raw), formats=_FORMATS)
+        if image.width * image.height > MAX_PIXELS:
+            raise Image.DecompressionBombError
+        image.draft(None, (size, size))  # JPEGs decode several times faster at a reduced scale
+        ImageOps.exif_transpose(image, in_place=True)
+        pixels = _to_rgb(image).resize((size, size), Image.Resampling.BILINEAR).tobytes()
+        return Decoded(pixels, int(fingerprints([raw])[0]), None)
+    except Image.DecompressionBombError:
+        failure = f"over the limit of {MAX_PIXELS // 10**6} megapixels"
+    except Image.UnidentifiedImageError:
+        failure = "not an image"
+    except Exception as error:  # damaged files raise many types
+        failure = getattr(error, "strerror", None) or str(error)
+    return Decoded(bytes(3 * size * size), 0, failure)
+
+
+def decode_images(paths: Sequence[str | Path], size: int) -> Iterator[Decoded]:
+    """Decode in order, on all cores, holding only a few chunks in memory."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    threads = min(cores, 16)
+
+    def decode_chunk(start: int) -> list[Decoded]:
+        return [decode_image(path, size) for path in paths[start : start + _CHUNK]]
+
+    progress = tqdm(total=len(paths), desc="Decoding images", unit=" images", delay=1, leave=False)
+    with ThreadPoolExecutor(threads) as pool, progress, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module=r"PIL\.")  # odd metadata, and sizes below our own limit
+        starts, ahead = range(0, len(paths), _CHUNK), 2 * threads
+        pending = [pool.submit(decode_chunk, start) for start in starts[:ahead]]
+        for i in range(len(starts)):
+            chunk = pending.pop(0).result()
+            pending += [pool.submit(decode_chunk, start) for start in starts[i + ahead : i + ahead + 1]]
+            progress.update(len(chunk))
+            yield from chunk
+
+
+def unreadable_error(failures: dict[str, str], remedy: str) -> DataError:
+    """One error that lists every unreadable file."""
+    listed = "".join(f"\n  {path}: {reason}" for path, reason in failures.items())
+    return DataError(f"{len(failures)} of the images cannot be read. Mend or remove them, or {remedy}.{listed}")

@@ -1,0 +1,100 @@
+"""Find the images in a domain/class/image tree, and pass over what operating systems leave there."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from datamodules.errors import DataError, some
+
+EXTENSIONS = frozenset(["jpg", "jpeg", "jpe", "jfif", "png", "webp", "bmp", "tif", "tiff", "gif", "ppm", "pgm"])
+_UNSUPPORTED = frozenset(["heic", "heif", "avif", "svg", "dcm", "dng", "cr2", "nef", "psd"])
+_CLUTTER = frozenset({"__MACOSX", "@eaDir", "$RECYCLE.BIN", "__pycache__"})
+
+
+@dataclass
+class Listing:
+    """Images with their domain and class names. Paths are relative to `root`, or absolute."""
+
+    root: Path
+    paths: list[str]
+    domains: list[str]
+    labels: list[str]
+    splits: list[int] | None = None
+    groups: list[str] | None = None
+    problems: list[str] = field(default_factory=list)
+
+
+def _walk(
+    folder: str, parts: tuple[str, ...], above: frozenset[str], unsupported: list[str]
+) -> Iterator[tuple[str, ...]]:
+    if (real := os.path.realpath(folder)) in above:
+        return  # a link back to a folder that is being walked
+    try:
+        entries = list(os.scandir(folder))
+    except OSError as error:
+        raise DataError(f"Cannot list {folder} ({error.strerror}). Check its permissions.") from error
+    for entry in entries:
+        if entry.name.startswith(".") or entry.name in _CLUTTER:
+            continue
+        extension = entry.name.rpartition(".")[2].lower()
+        if entry.is_dir():
+            yield from _walk(entry.path, (*parts, entry.name), above | {real}, unsupported)
+        elif extension in EXTENSIONS:
+            yield (*parts, entry.name)
+        elif extension in _UNSUPPORTED:
+            unsupported.append(entry.path)
+        elif entry.is_symlink() and not Path(entry.path).exists() and "." not in entry.name:
+            raise DataError(f"{entry.path} is a link to a folder that is not there. Mend or remove it.")
+
+
+def find_images(root: Path) -> tuple[list[tuple[str, ...]], list[str]]:
+    """Return the sorted paths of all images below a folder, as tuples of names, and any problems."""
+    if not root.is_dir():
+        raise DataError(f"{root} is not a folder. Check the path.")
+    unsupported: list[str] = []
+    found = sorted(_walk(str(root), (), frozenset(), unsupported))
+    problems = [f"Left out for their format (convert them to JPEG or PNG): {some(unsupported, 3)}."] * bool(unsupported)
+    if not found:
+        raise DataError(" ".join([f"There are no images under {root}.", *(problems or ["Check the path."])]))
+    return found, problems
+
+
+def _wrapped(paths: list[tuple[str, ...]], level: int, depth: int) -> bool:
+    """Whether one folder at `level` holds all the folders, with room for `depth` names below it."""
+    inside = [path for path in paths if len(path) > level + 1]
+    return len({path[level] for path in inside}) == 1 and 2 * sum(len(p) > level + depth for p in inside) > len(inside)
+
+
+def list_tree(root: Path) -> Listing:
+    """List a tree. Folders that only wrap the domains, or a domain's classes, are looked through."""
+    found, problems = find_images(root)
+    level = 0
+    while _wrapped(found, level, 3):
+        level += 1
+    by_domain: dict[str, list[tuple[str, ...]]] = {}
+    for path in found:
+        if len(path) >= level + 3:
+            by_domain.setdefault(path[level], []).append(path)
+    stray = ["/".join(path) for path in found if len(path) < level + 3]
+    if 2 * len(stray) > len(found):
+        raise DataError(
+            f"{root} is not laid out as domain/class/image (it has {stray[0]!r}). Give the folder that holds the "
+            "domain folders, or list the images in a manifest."
+        )
+    if stray:
+        problems.append(f"Left out for lying outside a class folder: {some(stray, 3)}.")
+    listing = Listing(root, [], [], [], problems=problems)
+    for domain, paths in by_domain.items():
+        label_level = level + 1 + _wrapped(paths, level + 1, 2)
+        if {path[label_level].casefold() for path in paths} >= {"train", "test"} or domain.casefold() == "test":
+            if all(len(path) > level + 3 for path in paths):
+                raise DataError(f"{root} has train and test folders in its tree. State that split in a manifest.")
+        for path in paths:
+            if len(path) > label_level + 1:
+                listing.paths.append("/".join(path))
+                listing.domains.append(domain)
+                listing.labels.append(path[label_level])
+            else:
+                problems.append(f"Left out for lying outside a class folder: {'/'.join(path)!r}.")
+    return listing

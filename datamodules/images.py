@@ -1,0 +1,128 @@
+"""Images in a domain/class/image tree, a zip of one, or a manifest."""
+
+import posixpath
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from tqdm import tqdm
+
+from datamodules.archives import unpack
+from datamodules.augmentation import shift_and_flip
+from datamodules.base import SplitDataModule
+from datamodules.errors import DataError
+from datamodules.image_cache import cached_images, digest
+from datamodules.image_decoding import unreadable_error
+from datamodules.image_files import Listing, list_tree
+from datamodules.manifest import read_manifest
+from datamodules.names import index_names, name_key
+from datamodules.samples import Samples, fingerprints
+from datamodules.storage import ArrayFile, build_once, default_cache_dir, write_chunks
+
+_IMAGENET = {"input_mean": [0.485, 0.456, 0.406], "input_std": [0.229, 0.224, 0.225]}
+_ENCODING_BATCH = 32
+
+
+def to_floats(images: torch.Tensor) -> torch.Tensor:
+    """Turn (images, height, width, 3) bytes into (images, 3, height, width) floats in [0, 1], channels-last."""
+    return images.permute(0, 3, 1, 2).float().div_(255)
+
+
+class DomainFolderDataModule(SplitDataModule):
+    """Images under `root`, decoded once into a cache.
+
+    Args:
+        root: A folder laid out as domain/class/image, or a zip file of one. With a manifest, where its paths start.
+        manifest: A CSV with the columns path, domain, label and optionally split and group, or a folder of lists
+            named DOMAIN_SPLIT.txt.
+        image_size: Side of the square to which every image is resized.
+        augment: Shift and mirror training images at random.
+        skip_unreadable: Leave out images that cannot be decoded, in place of stopping.
+        cache_dir: Where decoded images are kept. By default ~/.cache/cross-learning.
+    """
+
+    def __init__(
+        self,
+        root: str | Path | None = None,
+        manifest: str | Path | None = None,
+        image_size: int = 64,
+        augment: bool = False,
+        skip_unreadable: bool = False,
+        cache_dir: str | Path | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        if not 1 <= image_size <= 2048:
+            raise DataError(f"image_size is {image_size}. Give a side from 1 to 2048 pixels.")
+        self.root, self.manifest = self._absolute("root", root), self._absolute("manifest", manifest)
+        self.cache_dir = self._absolute("cache_dir", cache_dir) or default_cache_dir()
+        self.image_size, self.augment, self.skip_unreadable = image_size, augment, skip_unreadable
+
+    def _folder(self) -> Path:
+        root = self.root or (self.manifest.parent if self.manifest else None)
+        if root is None:
+            raise DataError("No images were named. Give their folder with --data.root.")
+        return unpack(root, self.cache_dir) if root.is_file() else root
+
+    def _list(self) -> Listing:
+        return read_manifest(self.manifest, self._folder()) if self.manifest else list_tree(self._folder())
+
+    def _read(self) -> Samples:
+        listing = self._list()
+        paths = [posixpath.join(listing.root, path) for path in listing.paths]
+        images = cached_images((str(self.root), str(self.manifest)), paths, self.image_size, self.cache_dir)
+        failures = {paths[i]: reason for i, reason in images.failures.items()}
+        if failures and (not self.skip_unreadable or len(failures) == len(paths)):
+            raise unreadable_error(failures, "set --data.skip_unreadable true")
+        kept = [i for i in range(len(paths)) if i not in images.failures]
+        domain_names, domains = index_names([listing.domains[i] for i in kept])
+        class_names, targets = index_names([listing.labels[i] for i in kept])
+        domain_keys, class_keys = [name_key(name) for name in domain_names], [name_key(name) for name in class_names]
+        keys = fingerprints(
+            f"{domain_keys[domain]}/{class_keys[target]}/{name_key(paths[i].rpartition('/')[2].rpartition('.')[0])}"
+            for i, domain, target in zip(kept, domains.tolist(), targets.tolist(), strict=True)
+        )
+        groups = listing.groups
+        return Samples(
+            domain_names,
+            class_names,
+            domains,
+            targets,
+            images.pixels.only(np.array(kept)) if failures else images.pixels,
+            keys,
+            images.contents[kept],
+            fingerprints(name_key(groups[i]) or f"\0{i}" for i in kept) if groups else None,
+            np.array(listing.splits)[kept] if listing.splits else None,
+            listing.problems + [f"Skipped {path}: {reason}." for path, reason in failures.items()],
+        )
+
+    def _describe_inputs(self) -> dict[str, Any]:
+        return {"input_shape": [3, self.image_size, self.image_size], "input_kind": "image", **_IMAGENET}
+
+    def _finish(self, inputs: torch.Tensor, seed: tuple[int, ...] | None) -> torch.Tensor:
+        return to_floats(shift_and_flip(inputs, seed) if self.augment and seed else inputs)
+
+    def use_encoder(self, encode: Callable[[torch.Tensor], torch.Tensor] | None, identity: str = "") -> None:
+        """Serve `encode(images)` in place of the images, computed once for each `identity` and kept in the cache.
+
+        Augmented images differ in every epoch, so they are served as they are.
+        """
+        self._features = None
+        if encode is None or self.augment:
+            return
+        pixels: ArrayFile = self._inputs
+
+        def features(start: int, count: int) -> np.ndarray:
+            return encode(to_floats(torch.tensor(pixels[start : start + count]))).float().cpu().numpy()
+
+        def chunks() -> Iterator[bytes]:
+            starts = range(0, pixels.shape[0], _ENCODING_BATCH)
+            for start in tqdm(starts, desc="Computing features", unit=" batches", delay=1, leave=False):
+                yield features(start, _ENCODING_BATCH).tobytes()
+
+        shape = (pixels.shape[0], *features(0, 1).shape[1:])
+        entry = pixels.path.parent / f"features_{digest((identity, shape))}-1"
+        build_once(entry, 4 * int(np.prod(shape)), lambda folder: write_chunks(folder / "features", chunks()))
+        self._features = ArrayFile(entry / "features", np.float32, shape)

@@ -1,0 +1,84 @@
+"""Images named in a CSV manifest, or in published list files."""
+
+import posixpath
+import re
+from pathlib import Path, PurePosixPath
+
+from datamodules.delimited import decode, read_table
+from datamodules.errors import DataError
+from datamodules.image_files import Listing
+from datamodules.names import name_key
+from datamodules.samples import FREE
+
+_SPLITS = {"train": 0, "training": 0, "val": 1, "valid": 1, "validation": 1, "dev": 1, "test": 2, "testing": 2}
+_LIST_NAME = re.compile(rf"(.+)[_-]({'|'.join(_SPLITS)})\.txt", re.IGNORECASE)
+
+
+def read_manifest(manifest: Path, root: Path) -> Listing:
+    """Read a CSV with the columns path, domain, label and optionally split and group, or a folder of list files."""
+    listing = _read_lists(manifest, root) if manifest.is_dir() else _read_csv(manifest, root)
+    folders = {folder: _respell(root, folder) for folder in set(map(posixpath.dirname, listing.paths))}
+    listing.paths = [posixpath.join(folders[folder], name) for folder, name in map(posixpath.split, listing.paths)]
+    if not any((root / path).exists() for path in listing.paths):
+        raise DataError(
+            f"None of the images in {manifest} exist (the first is {root / listing.paths[0]}). Set root to the "
+            "folder where their paths start."
+        )
+    return listing
+
+
+def _respell(root: Path, folder: str) -> str:
+    """Find a folder that the disk spells in another case, or with a space for an underscore."""
+    found = Path()
+    for name in PurePosixPath(folder).parts:
+        if (root / found).is_dir() and not (root / found / name).exists():
+            alike = [entry.name for entry in (root / found).iterdir() if name_key(entry.name) == name_key(name)]
+            name = alike[0] if len(alike) == 1 else name
+        found /= name
+    return found.as_posix() if folder else ""
+
+
+def _read_csv(manifest: Path, root: Path) -> Listing:
+    table = read_table(manifest, ["path", "domain", "label"])
+    paths = [PurePosixPath(path.replace("\\", "/")).as_posix() for path in table.text("path")]
+    first: dict[str, int] = {}
+    for row, path in enumerate(paths):
+        if first.setdefault(path, row) != row:
+            raise table.error(row, f"{path!r} is already on line {table.lines[first[path]]}. Remove one of the two.")
+    listing = Listing(root, paths, table.text("domain"), table.text("label"))
+    if "split" in table:
+        listing.splits = []
+        for row, cell in enumerate(table.text("split", allow_empty=True)):
+            if cell and cell.casefold() not in _SPLITS:
+                raise table.error(row, f"the split {cell!r} is unknown. Write train, val or test.")
+            listing.splits.append(_SPLITS.get(cell.casefold(), FREE))
+        if FREE in listing.splits and set(listing.splits) != {FREE}:
+            raise table.error(listing.splits.index(FREE), "the split is empty here and stated elsewhere. Fill it in.")
+    if "group" in table:
+        listing.groups = table.text("group", allow_empty=True)
+    if others := [
+        name for name in table.columns if name.casefold() not in ("path", "domain", "label", "split", "group")
+    ]:
+        listing.problems.append(f"The manifest's columns {others} are not used; only split and group are optional.")
+    return listing
+
+
+def _read_lists(folder: Path, root: Path) -> Listing:
+    """Read files named DOMAIN_SPLIT.txt, whose lines are a path and perhaps a number. The class is the path's folder."""
+    listing, splits = Listing(root, [], [], []), []
+    for file in sorted(folder.iterdir()):
+        if file.name.startswith(".") or not (named := _LIST_NAME.fullmatch(file.name)):
+            continue
+        for number, line in enumerate(decode(file).splitlines(), 1):
+            if text := re.sub(r"[\s,;]+[0-9]+$", "", line.strip()):
+                path = PurePosixPath(text.replace("\\", "/"))
+                if not path.parent.name:
+                    raise DataError(f"{file}, line {number}: {text!r} has no class folder. Write class/image paths.")
+                listing.paths.append(path.as_posix())
+                listing.domains.append(named[1])
+                listing.labels.append(path.parent.name)
+                splits.append(_SPLITS[named[2].casefold()])
+    if not listing.paths:
+        raise DataError(f"{folder} has no lists named like Art_train.txt. Give such a folder, or a CSV manifest.")
+    listing.splits = splits
+    return listing

@@ -1,0 +1,34 @@
+"""What a reader hands to the split and the loaders."""
+
+import hashlib
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+STAGES = ("train", "val", "test")
+FREE = -1
+"""In `Samples.stages`: the split decides."""
+
+
+def fingerprints(items: Iterable[str | bytes]) -> np.ndarray:
+    """Hash each item to 64 bits, the same in every process."""
+    encoded = (item.encode(errors="surrogatepass") if isinstance(item, str) else item for item in items)
+    return np.frombuffer(b"".join(hashlib.sha256(item).digest()[:8] for item in encoded), dtype="<i8").copy()
+
+
+@dataclass
+class Samples:
+    """A data set before its split. Every array has one entry per sample."""
+
+    domain_names: list[str]
+    class_names: list[str] | None  # None in regression
+    domains: np.ndarray
+    targets: np.ndarray  # class indices, or floats of shape (samples, outputs)
+    inputs: Any  # has a shape, and gives an array or a tensor when indexed by an array
+    keys: np.ndarray  # fingerprints of names; with the seed, they alone decide the split
+    contents: np.ndarray  # fingerprints of contents; equal ones stay on one side of the split
+    groups: np.ndarray | None = None  # equal ones stay on one side too
+    stages: np.ndarray | None = None  # an index into STAGES where the data states one, else FREE
+    problems: list[str] = field(default_factory=list)

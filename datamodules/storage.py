@@ -1,0 +1,85 @@
+"""Cache entries that are built once, under a lock, and appear whole or not at all."""
+
+import os
+import shutil
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from filelock import FileLock
+
+from datamodules.errors import DataError
+
+
+def default_cache_dir() -> Path:
+    """The cache's place when `cache_dir` is not given."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "cross-learning"
+
+
+def build_once(entry: Path, size: int, build: Callable[[Path], None]) -> Path:
+    """Have `build` fill a folder of about `size` bytes, unless it exists.
+
+    Ranks and jobs that start together wait for one builder. The system frees the lock of a builder that dies, and the
+    next one clears what it left. An entry named `FAMILY-VERSION` replaces the other versions of its family.
+    """
+    if entry.is_dir():
+        return entry
+    family = entry.name.rpartition("-")[0]
+    partial = entry.with_name(f"{family}.partial")
+    try:
+        entry.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(entry.with_name(f"{family}.lock")):
+            if entry.is_dir():
+                return entry
+            shutil.rmtree(partial, ignore_errors=True)
+            if size > (free := shutil.disk_usage(entry.parent).free):
+                raise DataError(
+                    f"The cache needs {size / 1e6:,.0f} MB in {entry.parent}, and {free / 1e6:,.0f} MB are free. "
+                    "Make room, or set cache_dir to a larger disk."
+                )
+            partial.mkdir()
+            try:
+                build(partial)
+                outdated = list(entry.parent.glob(f"{family}-*"))
+                partial.rename(entry)
+            finally:
+                shutil.rmtree(partial, ignore_errors=True)
+            for old in outdated:
+                shutil.rmtree(old, ignore_errors=True)
+    except OSError as error:
+        raise DataError(
+            f"Cannot write the cache in {entry.parent} ({error.strerror or error}). Set cache_dir to a writable "
+            "folder with room."
+        ) from error
+    return entry
+
+
+def write_chunks(path: Path, chunks: Iterable[bytes]) -> None:
+    """Write a file through to the disk. Unlike a writable memory map, this reports a full disk as an error."""
+    with path.open("wb") as file:
+        file.writelines(chunks)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+class ArrayFile:
+    """A raw array on disk, or some `rows` of it, memory-mapped. It is pickled as its path, not its contents."""
+
+    def __init__(self, path: Path, dtype: type, shape: tuple[int, ...], rows: np.ndarray | None = None) -> None:
+        self.nbytes = int(np.prod(shape)) * np.dtype(dtype).itemsize
+        if not path.is_file() or path.stat().st_size != self.nbytes:
+            raise DataError(f"The cache entry {path.parent} is damaged. Delete that folder and it will be rebuilt.")
+        self.path, self.shape = path, shape if rows is None else (len(rows), *shape[1:])
+        self._array: np.ndarray = np.asarray(np.memmap(path, dtype, "r", shape=shape))
+        self._rows = rows
+
+    def only(self, rows: np.ndarray) -> "ArrayFile":
+        """The same file with all other rows left out."""
+        return ArrayFile(self.path, self._array.dtype.type, self._array.shape, rows)
+
+    def __getitem__(self, rows: Any) -> np.ndarray:
+        return self._array[rows if self._rows is None else self._rows[rows]]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ArrayFile, (self.path, self._array.dtype.type, self._array.shape, self._rows)
