@@ -72,8 +72,8 @@ def main(args: Sequence[str] | None = None) -> None:
         if command not in _COMMANDS:
             raise UsageError(f"Unknown command {command!r}. Use one of {', '.join(_COMMANDS)}.")
         getattr(importlib.import_module(f"cross_learning.commands.{_COMMANDS[command][0]}"), command)(options)
-    except (*wrong_input, TrainingError, OSError) as error:
-        if os.environ.get("CROSS_LEARNING_DEBUG"):
+    except Exception as error:
+        if os.environ.get("CROSS_LEARNING_DEBUG") or not isinstance(error, (*wrong_input, TrainingError, OSError)):
             raise
         remedy = " Check the path, its permissions and the free space." * isinstance(error, OSError)
         print(f"error: {error}{'.' * bool(remedy)}{remedy}", file=sys.stderr)

@@ -45,12 +45,15 @@ class RunCheckpoints(Checkpoint):
     SLURM, SIGUSR1 also requeues the job.
 
     Args:
-        every_minutes: How often to save within an epoch. Every epoch's end is saved too.
+        every_minutes: How often to save within an epoch.
         run_dir: The run's folder. By default the trainer's `log_dir`.
+        every_epoch: Also save at every epoch's end, and keep the best epoch.
     """
 
-    def __init__(self, every_minutes: float = 10.0, run_dir: str | Path | None = None) -> None:
-        self._run_dir = run_dir
+    def __init__(
+        self, every_minutes: float = 10.0, run_dir: str | Path | None = None, every_epoch: bool = True
+    ) -> None:
+        self._run_dir, self._every_epoch = run_dir, every_epoch
         self.every_minutes = every_minutes
         self.best_score: float | None = None
         self.best_model_path = self.last_model_path = ""
@@ -119,16 +122,22 @@ class RunCheckpoints(Checkpoint):
             self._stop_on(number, trainer)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        number, due = self._agree(trainer)
         score = float(trainer.callback_metrics.get(f"val/{self._metric}", math.nan))
         sign = 1 if higher_is_better(self._metric) else -1
-        better = math.isfinite(score) and (self.best_score is None or sign * score > sign * self.best_score)
+        better = (
+            self._every_epoch
+            and math.isfinite(score)
+            and (self.best_score is None or sign * score > sign * self.best_score)
+        )
         if better:
             self.best_score, self.best_model_path = score, str(self.folder / "best.ckpt")
-        self._save(trainer, pl_module, *["best.ckpt"] * better, "last.ckpt")
-        self._stop_on(self._agree(trainer)[0], trainer)
+        if self._every_epoch or number or due:
+            self._save(trainer, pl_module, *["best.ckpt"] * better, "last.ckpt")
+        self._stop_on(number, trainer)
 
     def _save(self, trainer: Trainer, pl_module: LightningModule, *names: str) -> None:
-        if trainer.fast_dev_run:
+        if getattr(trainer, "fast_dev_run", False):
             return
         last, last_good = self.folder / "last.ckpt", self.folder / "last_good.ckpt"
         good = True

@@ -115,7 +115,11 @@ class SplitDataModule(LightningDataModule, abc.ABC):
         samples, train = self._samples, self._members("train")
         if empty := [name for name, rows in zip(samples.domain_names, train, strict=True) if not len(rows)]:
             raise DataError(f"No training samples are left in the domain {some(empty)}. Add some, or remove it.")
-        spec = {"domains": samples.domain_names, "classes": samples.class_names, "counts": list(map(len, train))}
+        spec: dict[str, Any] = {
+            "domains": samples.domain_names,
+            "classes": samples.class_names,
+            "counts": list(map(len, train)),
+        }
         if samples.class_names:
             width = len(samples.class_names)
             spec["class_counts"] = [np.bincount(samples.targets[rows], minlength=width).tolist() for rows in train]
@@ -137,9 +141,9 @@ class SplitDataModule(LightningDataModule, abc.ABC):
             name: {stage: len(members[stage][t]) for stage in STAGES} for t, name in enumerate(samples.domain_names)
         }
         for name, rows in zip(samples.domain_names, members["train"], strict=True):
-            absent = np.setdiff1d(range(len(samples.class_names)), samples.targets[rows]) if samples.class_names else []
-            if samples.class_names and len(absent):
-                problems.append(f"{name!r} has no training sample of {some([samples.class_names[c] for c in absent])}.")
+            present = set(samples.targets[rows].ravel().tolist())
+            if absent := [label for c, label in enumerate(samples.class_names or []) if c not in present]:
+                problems.append(f"{name!r} has no training sample of {some(absent)}.")
         if untested := [name for name, counts in domains.items() if not counts["test"]]:
             problems.append(f"There is no test sample in {some(untested)}.")
         if copies := len(samples.contents) - len(np.unique(samples.contents)):
@@ -162,7 +166,7 @@ class SplitDataModule(LightningDataModule, abc.ABC):
         if trainer is not None:
             place = {"rank": trainer.global_rank, "ranks": trainer.world_size}
             if training:
-                loop = trainer.fit_loop
+                loop: Any = trainer.fit_loop
                 place["seed"] = getattr(trainer.lightning_module, "seed", 0)
                 start = (loop.epoch_progress.current.processed, loop.epoch_loop.batch_progress.current.completed)
                 place["start"] = start if trainer.ckpt_path else (start[0], 0)

@@ -63,6 +63,6 @@ class Batches(torch.utils.data.Dataset):
         return batch
 
 
-def unchanged(batch: Batch) -> Batch:
+def unchanged(batch: Any) -> Any:
     """A `collate_fn` for batches that are already whole."""
     return batch

@@ -42,7 +42,7 @@ class RotatedDigitsDataModule(SplitDataModule):
             [str(digit) for digit in range(10)],
             domains,
             digits.target.astype(np.int64),
-            np.stack(images)[:, None],
+            np.array(images)[:, None],
             keys := fingerprints(f"digit {i}" for i in range(len(images))),
             keys,
         )

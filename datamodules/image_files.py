@@ -87,9 +87,9 @@ def list_tree(root: Path) -> Listing:
     listing = Listing(root, [], [], [], problems=problems)
     for domain, paths in by_domain.items():
         label_level = level + 1 + _wrapped(paths, level + 1, 2)
-        if {path[label_level].casefold() for path in paths} >= {"train", "test"} or domain.casefold() == "test":
-            if all(len(path) > level + 3 for path in paths):
-                raise DataError(f"{root} has train and test folders in its tree. State that split in a manifest.")
+        folders = {domain.casefold(), *(path[label_level].casefold() for path in paths)}
+        if "test" in folders and all(len(path) > label_level + 2 for path in paths):
+            raise DataError(f"{root} has train and test folders in its tree. State that split in a manifest.")
         for path in paths:
             if len(path) > label_level + 1:
                 listing.paths.append("/".join(path))

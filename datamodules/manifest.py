@@ -64,7 +64,7 @@ def _read_csv(manifest: Path, root: Path) -> Listing:
 
 
 def _read_lists(folder: Path, root: Path) -> Listing:
-    """Read files named DOMAIN_SPLIT.txt, whose lines are a path and perhaps a number. The class is the path's folder."""
+    """Read files named DOMAIN_SPLIT.txt, of lines with a path and perhaps a number. The path's folder is the class."""
     listing, splits = Listing(root, [], [], []), []
     for file in sorted(folder.iterdir()):
         if file.name.startswith(".") or not (named := _LIST_NAME.fullmatch(file.name)):

@@ -37,7 +37,8 @@ def read_inputs(path: Path, spec: dict[str, Any], options: dict[str, Any]) -> Ch
 def _images(path: Path, shape: list[int], skip_unreadable: bool) -> Chunks:
     names, problems = find_images(path) if path.is_dir() else ([()], [])
     paths = [str(path.joinpath(*name)) for name in names]
-    decoded, failures = zip(paths, decode_images(paths, shape[-1]), strict=True), {}
+    decoded = zip(paths, decode_images(paths, shape[-1]), strict=True)
+    failures: dict[str, str] = {}
     while chunk := list(itertools.islice(decoded, _ROWS)):
         failures |= {name: image.failure for name, image in chunk if image.failure is not None}
         if good := {name: image.pixels for name, image in chunk if image.failure is None}:

@@ -102,6 +102,7 @@ class Options(LightningCLI):
         before_checkpoint: bool = False,
     ) -> None:
         self._command, self._extend, self._before_checkpoint = command, extend, before_checkpoint
+        self.subcommand = None
         self._configs, self._typed = _sort_arguments(args)
         for config in self._configs:
             sweep = config.pop("sweep", None) or {}

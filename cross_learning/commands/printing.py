@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from cross_learning.modules.base import DomainModule
+from cross_learning.modules.metrics import split_metric
 
 _MOST_ROWS = 20
 
@@ -27,7 +28,7 @@ def results_table(model: LightningModule, metrics: Mapping[str, float], stages: 
     """The scores of the stages and the state of the constraints, domain by domain."""
     if not isinstance(model, DomainModule):
         return table([("metric", "value"), *metrics.items()])
-    score = model.metric.removesuffix("_mean").removesuffix("_worst")
+    score = split_metric(model.metric)[0]
     names = model.spec["domains"]
     tags = {f"{stage} {score}": f"{stage}/{score}" for stage in stages} | {"central": f"{stages[-1]}/central/{score}"}
     measured = f"{stages[0]}/distance"

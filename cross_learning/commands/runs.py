@@ -6,13 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.loggers import TensorBoardLogger
 
 from cross_learning.checkpoints import KEY
 from cross_learning.commands.options import Settings
 from cross_learning.errors import require
 from cross_learning.factories import UNSTORED
 
-_OF_THE_JOB = ("accelerator", "devices", "num_nodes", "strategy", "default_root_dir", "max_time", "enable_progress_bar")
+OF_THE_JOB = ("accelerator", "devices", "num_nodes", "strategy", "default_root_dir", "max_time", "enable_progress_bar")
 
 
 def is_first_process() -> bool:
@@ -22,7 +23,7 @@ def is_first_process() -> bool:
 
 def new_run(root: Path) -> Path:
     """Claim the next free version_N, which jobs that start together cannot both get."""
-    taken = [int(number) for path in root.glob("version_*") if (number := path.name[8:]).isdecimal()]
+    taken = [int(path.name[8:]) for path in root.glob("version_*") if path.name[8:].isdecimal()]
     for number in itertools.count(max(taken, default=-1) + 1):
         try:
             (root / f"version_{number}").mkdir(parents=True)
@@ -46,6 +47,11 @@ def run_of(checkpoint: Path) -> Path:
     return checkpoint.parent.parent if checkpoint.parent.name == "checkpoints" else checkpoint.parent
 
 
+def run_logger(run: Path) -> TensorBoardLogger:
+    """A logger that writes straight into a run's folder."""
+    return TensorBoardLogger(run, name="", version="", default_hp_metric=False)
+
+
 def stored_settings(checkpoint: dict[str, Any], resuming: bool) -> Settings:
     """The options that a checkpoint was made with, but for those that belong to the job."""
     entry = checkpoint[KEY]
@@ -53,7 +59,7 @@ def stored_settings(checkpoint: dict[str, Any], resuming: bool) -> Settings:
     for section, key in (("model", "hyper_parameters"), ("data", "datamodule_hyper_parameters")):
         if entry[f"{section}_class"] not in (UNSTORED, "datamodules.DomainDataModule"):
             settings[section] = {"class_path": entry[f"{section}_class"], "init_args": dict(checkpoint.get(key, {}))}
-    trainer = {name: value for name, value in entry.get("trainer", {}).items() if name not in _OF_THE_JOB}
+    trainer = {name: value for name, value in entry.get("trainer", {}).items() if name not in OF_THE_JOB}
     if trainer.get("max_epochs") not in (None, -1):
         trainer.pop("max_steps", None)  # it only cut the earlier job short
     kept = trainer if resuming else {name: trainer[name] for name in ("precision",) if name in trainer}

@@ -10,7 +10,6 @@ from typing import Any
 import yaml
 from lightning.pytorch import LightningModule
 from lightning.pytorch.cli import LightningArgumentParser
-from lightning.pytorch.loggers import TensorBoardLogger
 
 from cross_learning.checkpoints import KEY, read_checkpoint
 from cross_learning.commands import runs
@@ -73,10 +72,6 @@ def _build(settings: Settings, checkpoint: dict[str, Any] | None) -> tuple[Any, 
     return model, data
 
 
-def _logger(run: Path) -> TensorBoardLogger:
-    return TensorBoardLogger(run, name="", version="", default_hp_metric=False)
-
-
 def _shows_bar(settings: Settings) -> bool:
     wanted = settings["trainer"]["enable_progress_bar"]
     return sys.stdout.isatty() if wanted is None else wanted
@@ -120,7 +115,7 @@ def fit(args: Sequence[str]) -> None:
     saving = settings["trainer"]["enable_checkpointing"] is not False
     lines = not bar and settings["trainer"]["enable_progress_bar"] is None
     callbacks = [runs.StoreTrainerSettings(settings), *[EpochLines()] * lines, *[saver] * saving]
-    trainer = options.make_trainer(callbacks, [_logger(run)], enable_progress_bar=bar)
+    trainer = options.make_trainer(callbacks, [runs.run_logger(run)], enable_progress_bar=bar)
     _introduce(data, run, path)
     if runs.is_first_process() and not (path and (run / "config.yaml").exists()):
         _save_config(run, settings)
@@ -178,7 +173,7 @@ def _evaluate(command: str, stage: str, args: Sequence[str]) -> None:
     require(bool(scores), f"This run has no {stage} samples. Train with a --data.{stage}_fraction above 0.")
     if trainer.is_global_zero:
         if stage == "test" and options.settings["trainer"]["logger"] is not False:
-            (logger := _logger(run)).log_metrics(scores, step=_epochs_done(checkpoint) - 1)
+            (logger := runs.run_logger(run)).log_metrics(scores, step=_epochs_done(checkpoint) - 1)
             logger.finalize("success")
         scores = (model.history[-1] if getattr(model, "history", None) else {}) | scores
         print(results_table(model, scores, [stage]))

@@ -206,7 +206,7 @@ class DomainModule(DomainEvaluator):
     def on_train_start(self) -> None:
         steps = self.trainer.num_training_batches
         require(math.isfinite(steps), "The training loader has no length, and an epoch needs one. Give it __len__.")
-        counts = torch.tensor(self.spec["counts"], dtype=torch.promote_types(self.dtype, torch.float32))
+        counts = torch.tensor(self.spec["counts"], dtype=self._full_dtype)
         by_sample = self.hparams["weighting"] == "sample"
         self._counts = counts.to(self.device)
         self._emphasis = self._counts / self._counts.mean() if by_sample else torch.ones_like(self._counts)

@@ -5,10 +5,12 @@ from typing import Any
 from lightning.pytorch import Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
 
+from cross_learning.modules.metrics import split_metric
+
 
 def lay_out(trainer: Trainer, options: dict[str, Any], metric: str) -> None:
     """Declare the charts and the hyper-parameters to the TensorBoard loggers, and give the others the latter."""
-    score = metric.removesuffix("_mean").removesuffix("_worst")
+    score = split_metric(metric)[0]
     charts = {
         "Constraints": {"Multipliers": ["^multiplier/"], "Distances against epsilon": ["^distance/", "^epsilon"]},
         "Domains": {f"{stage} {name}": [f"^{stage}/{name}/"] for name in (score, "loss") for stage in ("train", "val")},

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterable, Iterator
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -15,11 +16,6 @@ from cross_learning.modules.ranks import share_from_first
 
 Values = dict[str, Tensor]
 """Per-row values by name."""
-
-
-def full_precision(outputs: Tensor) -> Tensor:
-    """Outputs in float32 at least, for losses and distances."""
-    return outputs.to(torch.promote_types(outputs.dtype, torch.float32))
 
 
 class DomainEvaluator(DomainPredictor):
@@ -62,6 +58,11 @@ class DomainEvaluator(DomainPredictor):
             weights = torch.tensor([float(dict(given).get(name, 1)) for name in classes])
         self.register_buffer("_class_weights", weights, persistent=False)
 
+    @property
+    def _full_dtype(self) -> torch.dtype:
+        """The dtype of losses and distances, which is never below float32."""
+        return torch.float64 if self.dtype == torch.float64 else torch.float32
+
     def _scored(self, outputs: Tensor, targets: Tensor, prefix: str = "") -> Values:
         """Each row's loss, with its gradient, and what the scores are made of."""
         if self.spec.get("classes"):
@@ -78,12 +79,12 @@ class DomainEvaluator(DomainPredictor):
     def _outputs(self, inputs: Tensor, sizes: list[int]) -> Tensor:
         """Each row's output from its domain's network."""
         if self.tasks is not None and not self._pooled:
-            return full_precision(self.tasks(inputs, sizes))
+            return self.tasks(inputs, sizes).to(self._full_dtype)
         return self._central_outputs(inputs)
 
     def _central_outputs(self, inputs: Tensor) -> Tensor:
         assert self.central is not None
-        return full_precision(self.central(inputs))
+        return self.central(inputs).to(self._full_dtype)
 
     def _distances(self, outputs: Tensor, central: Tensor) -> Values:
         """Values that compare the task networks' outputs with the central network's."""
@@ -160,6 +161,17 @@ class DomainEvaluator(DomainPredictor):
             for batch in loader:
                 batch = data.on_after_batch_transfer(data.transfer_batch_to_device(batch, self.device, 0), 0)
                 yield batch, self._evaluate(batch)
+
+    def score_samples(self, data: Any, loader: Iterable[Batch]) -> dict[str, np.ndarray]:
+        """Every sample's domain, target, loss and error, for the batches of one of a datamodule's loaders."""
+        parts = [
+            {
+                name: rows[batch["weights"] > 0]
+                for name, rows in (values | {k: batch[k] for k in ("domains", "targets")}).items()
+            }
+            for batch, values in self._pass_over(data, loader)
+        ]
+        return {name: torch.cat([part[name] for part in parts]).cpu().numpy() for name in (parts[0] if parts else ())}
 
     def on_validation_start(self) -> None:
         if self.trainer.state.fn != "fit":

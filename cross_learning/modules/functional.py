@@ -86,7 +86,7 @@ class FunctionalCrossLearning(ConstrainedModule):
         self.multipliers = np.zeros(len(self.epsilon))
 
     def _send_multipliers(self) -> None:
-        self._device_multipliers = torch.tensor(self.multipliers, dtype=self._counts.dtype, device=self.device)
+        self._device_multipliers = torch.tensor(self.multipliers, dtype=self._full_dtype, device=self.device)
 
     def on_train_start(self) -> None:
         super().on_train_start()

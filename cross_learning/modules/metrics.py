@@ -23,6 +23,12 @@ def higher_is_better(metric: str) -> bool:
     return "accuracy" in metric
 
 
+def split_metric(metric: str) -> tuple[str, str]:
+    """A metric's score, and how it is taken over the domains: mean, worst, or "" for over all samples."""
+    name = metric.removesuffix("_mean").removesuffix("_worst")
+    return name, metric[len(name) + 1 :]
+
+
 def selection_metric(name: str | None, spec: dict[str, Any]) -> str:
     """Check the name of the score that selects checkpoints and runs. By default it is the mean over domains."""
     scores = _SCORES[bool(spec.get("classes"))]

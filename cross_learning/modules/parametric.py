@@ -44,8 +44,9 @@ class ParametricCrossLearning(ConstrainedModule):
         """The rows theta_t - theta_g."""
         assert self.tasks is not None and self.central is not None
         centre = trainable(self.central)
-        dtype = torch.promote_types(self.dtype, torch.float32)
-        offsets = torch.empty(len(self.epsilon), sum(p.numel() for p in centre), dtype=dtype, device=self.device)
+        offsets = torch.empty(
+            len(self.epsilon), sum(p.numel() for p in centre), dtype=self._full_dtype, device=self.device
+        )
         for block, weights, own in zip(self._blocks(offsets), self.tasks.weights(), centre, strict=True):
             for target, weight in (
                 [(block, weights)] if isinstance(weights, Tensor) else zip(block, weights, strict=True)

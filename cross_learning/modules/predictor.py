@@ -66,7 +66,7 @@ class DomainPredictor(StoredModule):
             require(earlier.spec.get(key) == spec.get(key), f"start_from has other {key} than this data. Use another.")
         counts = {key: spec[key] for key in ("domains", "counts", "class_counts") if key in spec}
         self._build({key: value for key, value in earlier.spec.items() if key != "stacked"} | counts, download=False)
-        self._take_weights(earlier)
+        self.take_weights(earlier, earlier)
 
     def _build(self, spec: dict[str, Any], download: bool) -> None:
         for key in ("domains", "counts", "input_shape"):
@@ -101,13 +101,14 @@ class DomainPredictor(StoredModule):
     def _prepare(self) -> None:
         """Called when the networks are built, for whatever else depends on the spec."""
 
-    def _take_weights(self, earlier: "DomainPredictor") -> None:
-        known = earlier.spec["domains"]
-        central = earlier.central if earlier.central_trained else None
-        pairs: list[tuple[nn.Module | None, nn.Module | None]] = [(self.backbone, earlier.backbone)]
+    def take_weights(self, tasks_from: "DomainPredictor", central_from: "DomainPredictor") -> None:
+        """Copy other modules' weights. Domains that `tasks_from` lacks get the central network's."""
+        known = tasks_from.spec["domains"]
+        central = central_from.central if central_from.central_trained else None
+        pairs: list[tuple[nn.Module | None, nn.Module | None]] = [(self.backbone, central_from.backbone)]
         for t, name in enumerate(self.spec["domains"] if self.tasks else []):
             assert self.tasks is not None
-            pairs.append((self.tasks.network(t), earlier._network_of(name) if name in known else central))
+            pairs.append((self.tasks.network(t), tasks_from._network_of(name) if name in known else central))
         for own, other in [*pairs, (self.central, central)]:
             if own is None:
                 continue
@@ -118,7 +119,7 @@ class DomainPredictor(StoredModule):
             except RuntimeError as error:
                 raise UsageError("start_from has another network. Give the same network and backbone.") from error
         self.central_trained.fill_(self.central is not None)
-        self._trained_on = earlier._trained_on
+        self._trained_on = torch.cat([tasks_from._trained_on, central_from._trained_on]).unique()
 
     def setup(self, stage: str) -> None:
         check_world(self.trainer)

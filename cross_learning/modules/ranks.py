@@ -23,7 +23,7 @@ def check_world(trainer: Trainer) -> None:
         return
     require(
         started == expected,
-        f"{launcher} started {started} task(s), and devices x num_nodes is {trainer.num_devices} x {trainer.num_nodes}. "
+        f"{launcher} started {started} task(s) for {trainer.num_devices} device(s) on {trainer.num_nodes} node(s). "
         "Start one task per device, and set --trainer.devices and --trainer.num_nodes to match.",
     )
 

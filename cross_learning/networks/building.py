@@ -74,7 +74,7 @@ def checked(network: nn.Module, input_shape: Sequence[int], num_outputs: int) ->
     require(shape == [2, num_outputs], f"The network maps 2 rows to shape {shape}. It must give [2, {num_outputs}].")
     if len(input_shape) == 3:
         try:
-            probe(network.to(memory_format=torch.channels_last), input_shape, torch.channels_last)  # type: ignore[call-overload]
+            probe(network.to(memory_format=torch.channels_last), input_shape, torch.channels_last)
         except RuntimeError:  # such as a call of view() on a convolution's output
-            return nn.Sequential(Contiguous(), network.to(memory_format=torch.contiguous_format))  # type: ignore[call-overload]
+            return nn.Sequential(Contiguous(), network.to(memory_format=torch.contiguous_format))
     return network

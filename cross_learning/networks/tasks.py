@@ -74,7 +74,7 @@ class _StackedLinear(nn.Module):
         return torch.baddbmm(self.bias[:, :, None], self.weight, columns)
 
     def plain(self, task: int) -> nn.Linear:
-        layer = nn.Linear(*self.weight.shape[:0:-1], device="meta")
+        layer = nn.Linear(self.weight.shape[2], self.weight.shape[1], device="meta")
         layer.weight, layer.bias = nn.Parameter(self.weight.detach()[task]), nn.Parameter(self.bias.detach()[task])
         return layer
 

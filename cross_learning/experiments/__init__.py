@@ -1,0 +1,1 @@
+"""Sweeps: their plan, their stored results, the selection, and the report."""
