@@ -30,6 +30,7 @@ _NOT_ACTIONABLE = (
     ".*The `srun` command is available",
     ".*callbacks used to create the checkpoint need to be provided",
     ".*Total length of .* across ranks is zero",  # there is no validation split
+    r"\s*(By default only one Jsonargparse|Changing class_path from)",  # about a major release that we exclude
     ".*LeafSpec.* is deprecated",  # between Lightning and torch
 )
 

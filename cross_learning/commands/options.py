@@ -1,18 +1,17 @@
 """LightningCLI with presets, default classes, a checkpoint's stored options, and one-line errors."""
 
 import argparse
-import difflib
-import inspect
 import re
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import yaml
+from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
-import datamodules  # noqa: F401 - so that its classes can be named without their package
 from cross_learning.commands.config_files import presets, read_config, spell_infinity
+from cross_learning.commands.parser_errors import one_line
 from cross_learning.errors import UsageError, require
 from cross_learning.factories import resolve
 from cross_learning.modules.ranks import check_world
@@ -28,18 +27,6 @@ class PlainParser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}. See {self.prog} --help.")
-
-
-def options_of(kind: type) -> set[str]:
-    """The names that a class's constructor takes, through `**kwargs` too."""
-    names: set[str] = set()
-    for base in kind.__mro__:
-        if "__init__" in vars(base):
-            parameters = list(inspect.signature(vars(base)["__init__"]).parameters.values())[1:]
-            names |= {p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
-            if not any(p.kind is p.VAR_KEYWORD for p in parameters):
-                break
-    return names
 
 
 def instantiate(section: Settings) -> Any:
@@ -164,22 +151,9 @@ class Options(LightningCLI):
         try:
             self.config = self.parser.parse_args([*args, *typed])
         except argparse.ArgumentError as error:
-            raise UsageError(self._one_line(str(error))) from error
+            raise UsageError(one_line(str(error), self._command)) from error
         self.config.pop("config", None)
-        self.settings: Settings = yaml.safe_load(self.parser.dump(self.config, skip_none=False))
-
-    def _one_line(self, message: str) -> str:
-        """Of a nested parser error, keep the option's name and the innermost cause."""
-        lines = [line.strip(" -") for line in message.splitlines() if line.strip()]
-        keys = re.findall(r'Parser key "([^"]+)"', message)
-        causes = [line for line in lines if not line.endswith(":") and not line.startswith(("Given ", "Subtypes"))]
-        cause = next((line for line in causes if "NoneType" not in line), lines[-1]).removeprefix("error: ")
-        hint = f"See cross-learning {self._command} --help."
-        if unknown := re.search(r"(?:Key|Option) '([\w.]+)' is not|[Uu]nrecognized arguments: (\S+)", message):
-            word = (unknown[1] or unknown[2]).partition("=")[0].rpartition(".")[2].lstrip("-")
-            if close := difflib.get_close_matches(word, _known_options() - {word}, 1, 0.7):
-                hint = f"Did you mean {close[0]}?"
-        return f"{'.'.join(dict.fromkeys(keys))}{': ' * bool(keys)}{cause.rstrip('.')}. {hint}"
+        self.settings: Settings = yaml.safe_load(self.parser.dump(self.config, skip_unset=False))
 
     def instantiate_classes(self) -> None:
         """Deferred to `make_trainer` and `instantiate`."""
@@ -195,19 +169,11 @@ class Options(LightningCLI):
             config["max_epochs"] = -1 if config["max_steps"] > 0 else DEFAULT_EPOCHS
         try:
             trainer = Trainer(**config | overrides)
-        except (ValueError, TypeError) as error:
-            raise UsageError(" ".join(str(error).split())) from error
+        except (ValueError, TypeError, MisconfigurationException) as error:
+            raise UsageError(f"{' '.join(str(error).split()).rstrip('.!')}. Check the --trainer options.") from error
         check_world(trainer)
         return trainer
 
 
 def _as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [] if value is None or isinstance(value, bool) else [value]
-
-
-def _known_options() -> set[str]:
-    kinds, names = [LightningModule, LightningDataModule, Trainer], {"ckpt_path", "config", "name", "seeds", "output"}
-    while kinds:
-        names |= options_of(kind := kinds.pop())
-        kinds += kind.__subclasses__()
-    return names

@@ -10,7 +10,8 @@ from typing import Any
 
 from lightning.pytorch.cli import LightningArgumentParser
 
-from cross_learning.commands.options import Options, Settings, instantiate, options_of
+from cross_learning.commands.options import Options, Settings, instantiate
+from cross_learning.commands.parser_errors import options_of
 from cross_learning.commands.printing import table
 from cross_learning.commands.runs import OF_THE_JOB
 from cross_learning.commands.sweep_runs import Runner
@@ -22,6 +23,7 @@ from cross_learning.experiments.store import Store
 from cross_learning.factories import resolve
 from cross_learning.modules.base import DomainModule
 from cross_learning.modules.constrained import ConstrainedModule
+from datamodules.errors import some
 
 _PER_METHOD = list[float] | dict[str, list[float]] | None
 _NOT_COMPARED = ("root", "manifest", "cache_dir", "num_workers", "download", "url")
@@ -150,9 +152,7 @@ def _conclude(outcome: Outcome) -> None:
         print(f"Checkpoint: {checkpoint}")
     for status in ("missing", "failed"):
         if names := outcome.unfinished(status):
-            print(
-                f"Runs {status}: {len(names)} ({', '.join(names[:3])}{', ...' * (len(names) > 3)}). The report lists them."
-            )
+            print(f"Runs {status}: {some(names, 3)}. The report lists them.")
     print(f"Report: {outcome.store.folder / 'report.html'}")
     if outcome.unfinished("failed") and not any(result["status"] == "done" for result in outcome.results.values()):
         raise TrainingError("Every run failed. See the reasons above.")

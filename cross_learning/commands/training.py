@@ -53,12 +53,10 @@ def _open(command: str, args: Sequence[str]) -> tuple[Options, Path | None, dict
             f"The checkpoint could not store its {section}, which was made in Python. Name it with --{section}, or "
             "use cross_learning.load.",
         )
-    for change in runs.changes(stored, options.settings):
-        _say(f"Changed from the checkpoint: {change}")
     return options, path, checkpoint, run
 
 
-def _build(settings: Settings, checkpoint: dict[str, Any] | None) -> tuple[Any, Any]:
+def _build(settings: Settings, checkpoint: dict[str, Any] | None, resuming: bool) -> tuple[Any, Any]:
     """Build the model and read the data, so that their errors come before any folder is made or rank started."""
     model, data = instantiate(settings["model"]), instantiate(settings["data"])
     if isinstance(model, DomainModule):
@@ -69,6 +67,8 @@ def _build(settings: Settings, checkpoint: dict[str, Any] | None) -> tuple[Any, 
         else:
             model.on_load_checkpoint(checkpoint)
     settings["data"]["init_args"] |= {k: v for k, v in data.hparams.items() if k in ("root", "manifest", "cache_dir")}
+    for change in runs.changes(runs.stored_settings(checkpoint, resuming), settings) if checkpoint else []:
+        _say(f"Changed from the checkpoint: {change}")
     return model, data
 
 
@@ -104,7 +104,7 @@ def fit(args: Sequence[str]) -> None:
             path is not None and last.samefile(path),
             f"{run} already holds a run. Add --ckpt_path last to continue it, or give another --name.",
         )
-    model, data = _build(settings, checkpoint)
+    model, data = _build(settings, checkpoint, resuming=True)
     if checkpoint is not None and _finished(checkpoint, settings["trainer"]):
         _say(f"The run is finished; raise --trainer.max_epochs to train on. Checkpoint: {path}")
         return
@@ -165,7 +165,7 @@ def _evaluate(command: str, stage: str, args: Sequence[str]) -> None:
     options, path, checkpoint, _ = _open(command, args)
     require(path is not None, f"{command} needs trained weights. Give --ckpt_path, which fit prints when it ends.")
     assert path is not None and checkpoint is not None
-    model, data = _build(options.settings, checkpoint)
+    model, data = _build(options.settings, checkpoint, resuming=False)
     run = runs.run_of(path)
     trainer = options.make_trainer(enable_progress_bar=_shows_bar(options.settings), enable_checkpointing=False)
     getattr(trainer, command)(model, datamodule=data, ckpt_path=path, verbose=False, weights_only=True)

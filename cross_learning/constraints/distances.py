@@ -24,6 +24,12 @@ def kl(a: Tensor, b: Tensor) -> Tensor:
     return ((log_p.exp() - log_q.exp()) * (log_p - log_q)).sum(-1) / 2
 
 
+def logits(a: Tensor, b: Tensor) -> Tensor:
+    """The mean squared difference of the logits, each less its mean over the classes, which softmax ignores."""
+    difference = a - b
+    return (difference - difference.mean(-1, keepdim=True)).square().mean(-1)
+
+
 def squared(a: Tensor, b: Tensor) -> Tensor:
     """The mean squared difference of the raw outputs."""
     return (a - b).square().mean(-1)
@@ -34,5 +40,5 @@ def absolute(a: Tensor, b: Tensor) -> Tensor:
     return (a - b).abs().mean(-1)
 
 
-BETWEEN_PROBABILITIES: dict[str, Distance] = {"kl": kl, "l1": l1, "l2": l2}
+BETWEEN_PROBABILITIES: dict[str, Distance] = {"kl": kl, "l1": l1, "l2": l2, "logits": logits}
 DISTANCES: dict[str, Distance] = {**BETWEEN_PROBABILITIES, "squared": squared, "absolute": absolute}

@@ -77,7 +77,8 @@ def _by_domain(outcome: Outcome, subject: Candidate) -> Iterator[str]:
     yield _table(rows)
     yield _tag(
         "p",
-        "Differences are paired by seed and sample. Their 95% intervals cover the spread over seeds and the sampling of the test set.",
+        "Differences are paired by seed and sample. Their 95% intervals cover the spread over seeds and the sampling "
+        "of the test set.",
         "note",
     )
     if classes := outcome.spec.get("classes"):
@@ -85,7 +86,8 @@ def _by_domain(outcome: Outcome, subject: Candidate) -> Iterator[str]:
             [label, *(outcome.number(outcome.values(c, f"test/recall/{label}").mean()) for c in (*others, subject))]
             for label in classes
         ]
-        yield f"<details><summary>Recall by class</summary>{_table([['class', *rows[0][1 : len(others) + 2]], *recalls])}</details>"
+        header = ["class", *(c.method for c in (*others, subject))]
+        yield f"<details><summary>Recall by class</summary>{_table([header, *recalls])}</details>"
 
 
 def _constraints(outcome: Outcome, candidate: Candidate) -> Iterator[str]:
@@ -115,7 +117,7 @@ def _sections(outcome: Outcome, checkpoint: str | None) -> Iterator[str]:
     yield _table(outcome.table())
     yield _tag(
         "p",
-        "Means with 95% intervals over seeds. Seeds differ in their training and validation samples and share the test set.",
+        "Means with 95% intervals over seeds. Each seed draws its own training and validation samples.",
         "note",
     )
     if outcome.selected is not None:

@@ -19,7 +19,7 @@ from cross_learning.modules.metrics import wide_dtype
 from cross_learning.modules.optimization import SCHEDULERS, make_optimizer, make_scheduler
 from cross_learning.modules.position import place_loop
 from cross_learning.modules.predictor import Batch
-from cross_learning.modules.ranks import gather
+from cross_learning.modules.ranks import gather, settle_buckets, touching
 from cross_learning.networks.tasks import trainable
 
 
@@ -100,9 +100,7 @@ class DomainModule(DomainEvaluator):
         scale = self.trainer.world_size / group / (len(self.spec["domains"]) if self._pooled else 1)
         objective = (terms * batch["weights"] * self._emphasis[batch["domains"]]).sum() * scale
         idle = trainable(network) if self.trainer.world_size > 1 and (network := self._idle()) else []
-        for parameter in idle:  # DDP waits for a gradient of every parameter
-            objective = objective + 0 * parameter[(0,) * parameter.ndim]
-        self.manual_backward(objective)
+        self.manual_backward(touching(objective, idle))
         self._record("train", batch, batch["weights"] * self._counts[batch["domains"]], values)
         if batch_idx + 1 < first + group:
             return
@@ -213,6 +211,7 @@ class DomainModule(DomainEvaluator):
         if self.position == (0, 0) and self._pooled_epochs():
             self.separated.fill_(False)
         self._synchronize()
+        settle_buckets(self)
         self._start_schedule(self.current_epoch)
         self._restore_sums()
         dashboard.lay_out(self.trainer, self._all_options(), self.metric)

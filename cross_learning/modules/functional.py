@@ -16,6 +16,8 @@ from cross_learning.modules.evaluator import Values
 from cross_learning.modules.metrics import domain_means
 from cross_learning.modules.predictor import Batch
 
+_RELATIVE_STEP = 0.1
+
 
 class FunctionalCrossLearning(ConstrainedModule):
     """A network per domain, kept within epsilon of a central network in output space.
@@ -27,22 +29,28 @@ class FunctionalCrossLearning(ConstrainedModule):
         epsilon: Bound on each domain's mean distance: one value, or one per domain. 0 is consensus, inf is agnostic.
         distance: kl, l1 or l2 between probabilities; squared or absolute between raw outputs; or the import path of
             a function. By default kl, or squared in regression.
-        dual_lr: Step size of the multipliers.
+        dual_lr: Step size of the multipliers. By default 0.1 / epsilon, so that it answers to the relative excess.
         constraint_evaluation: Take the dual step from the distances seen during the epoch (running), or from a
             further pass in eval mode at its final weights (exact).
+        supervise_central: Add the central network's own loss on every domain to the objective.
+        warm_start: Share of the epochs in which the central network trains alone. The tasks then start from it.
     """
 
     def __init__(
         self,
         epsilon: Epsilon = 0.1,
         distance: Factory | None = None,
-        dual_lr: float = 1.0,
+        dual_lr: float | None = None,
         constraint_evaluation: Literal["running", "exact"] = "running",
+        supervise_central: bool = False,
+        warm_start: float = 0.0,
         **kwargs: Any,
     ) -> None:
         super().__init__(epsilon=epsilon, **kwargs)
-        require(0 < dual_lr < math.inf, f"dual_lr is {dual_lr}. Give a positive number.")
+        require(dual_lr is None or 0 < dual_lr < math.inf, f"dual_lr is {dual_lr}. Give a positive number.")
         require(constraint_evaluation in ("running", "exact"), "constraint_evaluation must be running or exact.")
+        require(0 <= warm_start < 1, f"warm_start is {warm_start}. Give a share of the epochs from 0 to below 1.")
+        self._supervise_central, self._warm_start = supervise_central, warm_start
         self._distance_option, self._dual_lr, self._exact = distance, dual_lr, constraint_evaluation == "exact"
         self.multipliers = np.zeros(0)
         """One per domain, in float64 on the host, where no precision setting reaches them."""
@@ -53,7 +61,10 @@ class FunctionalCrossLearning(ConstrainedModule):
             return super()._terms(batch, inputs)
         outputs, central = self._outputs(inputs, batch["sizes"]), self._central_outputs(inputs)
         values = self._scored(outputs, batch["targets"]) | self._distances(outputs, central)
-        return values["loss"] + self._device_multipliers[batch["domains"]] * values["distance"], values
+        terms = values["loss"] + self._device_multipliers[batch["domains"]] * values["distance"]
+        if self._supervise_central:
+            terms = terms + self._scored(central, batch["targets"])["loss"]
+        return terms, values
 
     def _after_epoch(self, totals: dict[str, np.ndarray]) -> dict[str, float]:
         """The dual step."""
@@ -61,8 +72,8 @@ class FunctionalCrossLearning(ConstrainedModule):
             return {}
         distances = self.measure_distances(self._data) if self._exact else domain_means(totals, "distance")
         self.check_finite(distances)
-        self.central_trained.logical_or_(torch.tensor(self.multipliers.any()))
-        self.multipliers = np.maximum(0, self.multipliers + self._dual_lr * (distances - self.epsilon))
+        self.central_trained.logical_or_(torch.tensor(self._supervise_central or self.multipliers.any()))
+        self.multipliers = np.maximum(0, self.multipliers + self._dual_lrs * (distances - self.epsilon))
         self._send_multipliers()
         return self._constraint_log(distances) | self._by_domain("multiplier", self.multipliers)
 
@@ -84,6 +95,7 @@ class FunctionalCrossLearning(ConstrainedModule):
             f"distance {self._distance_option} compares class probabilities. In regression use squared or absolute.",
         )
         self.multipliers = np.zeros(len(self.epsilon))
+        self._dual_lrs = self._dual_lr or _RELATIVE_STEP / np.clip(self.epsilon, 1e-12, 1e12)
 
     def _send_multipliers(self) -> None:
         self._device_multipliers = torch.tensor(self.multipliers, dtype=self._full_dtype, device=self.device)

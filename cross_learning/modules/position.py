@@ -15,7 +15,8 @@ def place_loop(checkpoint: dict[str, Any], epoch: int, step: int) -> None:
     if loop is None:
         return
     batches = loop["epoch_loop.batch_progress"]
-    loop["epoch_progress"] = {scope: dict.fromkeys(_COUNTERS, epoch) for scope in ("total", "current")}
+    epochs = dict.fromkeys(_COUNTERS, epoch) | {"ready": epoch + bool(step)}  # or Lightning would discard `step`
+    loop["epoch_progress"] = {"total": epochs, "current": dict(epochs)}
     loop["epoch_loop.batch_progress"] = {
         "total": dict.fromkeys(_COUNTERS, batches["total"]["processed"]),
         "current": dict.fromkeys(_COUNTERS, step),

@@ -5,11 +5,12 @@ from collections.abc import Iterable
 
 import torch
 import torch.distributed as dist
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.plugins.environments import SLURMEnvironment, TorchElasticEnvironment
 from torch import Tensor
 
 from cross_learning.errors import require
+from cross_learning.networks.tasks import trainable
 
 
 def check_world(trainer: Trainer) -> None:
@@ -42,3 +43,21 @@ def gather(tensor: Tensor, trainer: Trainer) -> Tensor:
     parts = [torch.empty_like(tensor) for _ in range(trainer.world_size)]
     dist.all_gather(parts, tensor)
     return torch.stack(parts)
+
+
+def touching(objective: Tensor, parameters: Iterable[Tensor]) -> Tensor:
+    """Give further parameters a gradient of 0, since DDP waits for every one."""
+    for parameter in parameters:
+        objective = objective + 0 * parameter[(0,) * parameter.ndim]
+    return objective
+
+
+def settle_buckets(module: LightningModule) -> None:
+    """Spend DDP's first backward pass on nothing.
+
+    DDP lays its gradients out anew after that pass. From three ranks on, the layout decides the order of the sums, so
+    the first step after a resume would round differently from the same step of a run that never stopped.
+    """
+    if module.trainer.world_size > 1:
+        module.manual_backward(touching(torch.zeros((), device=module.device), trainable(module)))
+        module.zero_grad()

@@ -1,0 +1,25 @@
+#!/bin/bash
+# One run on two nodes of four GPUs:   sbatch examples/train.sbatch DATA RUNS
+# Submit it again at any time: it starts, continues, or finds the run finished and exits with 0.
+#SBATCH --job-name=cross-learning
+#SBATCH --nodes=2
+# One task per GPU. Any other number is refused.
+#SBATCH --ntasks-per-node=4
+#SBATCH --gpus-per-node=4
+#SBATCH --cpus-per-task=4
+#SBATCH --time=04:00:00
+# Two minutes before the limit the run saves itself and goes back into the queue.
+#SBATCH --signal=SIGUSR1@120
+#SBATCH --requeue
+#SBATCH --open-mode=append
+set -eu
+data=$1
+runs=$2 # on a disk that all nodes share
+
+# batch_size is over all GPUs, so their number changes the speed and not the steps.
+# Nodes with no network need `cross-learning prepare` with the same data and model options first.
+srun cross-learning fit \
+    --data.root "$data" --data.cache_dir "$runs/cache" --data.batch_size 256 \
+    --trainer.num_nodes "$SLURM_NNODES" --trainer.devices "$SLURM_NTASKS_PER_NODE" \
+    --trainer.strategy ddp --trainer.precision bf16-mixed \
+    --trainer.default_root_dir "$runs" --name main --ckpt_path last

@@ -1,0 +1,94 @@
+"""Run on every rank by test_ranks.py. All scenarios share one start, since importing takes longer than they do."""
+
+import os
+import signal
+import sys
+from pathlib import Path
+
+import torch
+from lightning.pytorch import Callback
+
+import cross_learning
+from datamodules import DomainFolderDataModule
+from tests.helpers import datamodule, noisy_network, tensors, trainer
+
+MODELS = {
+    "functional": ("FunctionalCrossLearning", {"epsilon": 1e-3, "accumulate": 2, "clip": 1.0}),
+    "exact": ("FunctionalCrossLearning", {"epsilon": 1e-3, "constraint_evaluation": "exact", "weighting": "sample"}),
+    "parametric": ("ParametricCrossLearning", {"epsilon": 0.1}),
+    "consensus": ("Consensus", {}),
+    "agnostic": ("Agnostic", {}),
+    "fine_tuning": ("FineTuning", {}),
+    "shared_trunk": ("SharedTrunk", {}),
+}
+
+
+class Interrupt(Callback):
+    """Sends the last rank a signal during a given step."""
+
+    def __init__(self, epoch, step, number=signal.SIGTERM):
+        self.place, self.number = (epoch, step), int(number)
+
+    def on_train_batch_start(self, trainer, module, batch, index):
+        if (trainer.current_epoch, index) == self.place and trainer.global_rank == trainer.world_size - 1:
+            os.kill(os.getpid(), self.number)
+
+
+def job(ranks):
+    return {"devices": ranks, "strategy": "ddp" if ranks > 1 else "auto"}
+
+
+def new_model(name, **options):
+    torch.manual_seed(0)
+    kind, own = MODELS[name]
+    return getattr(cross_learning, kind)(lr=0.02, **own | options)
+
+
+def stoppable_fit(model, data, folder, stop=None, **options):
+    """Fit for three epochs, from the folder's checkpoint if there is one. Return the exit status."""
+    last = Path(folder, "checkpoints", "last.ckpt")
+    callbacks = [cross_learning.RunCheckpoints(run_dir=folder), *([Interrupt(*stop)] if stop else [])]
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)}
+    try:
+        trainer(3, callbacks=callbacks, **options).fit(model, data, ckpt_path=last if last.exists() else None)
+    except SystemExit as error:
+        return error.code
+    finally:
+        for pair in handlers.items():
+            signal.signal(*pair)
+    return 0
+
+
+def uneven_data():
+    return datamodule(tensors((53, 22, 2)), test_fraction=0.2, val_fraction=0.1, batch_size=11)
+
+
+def deterministic(name, ranks):
+    model, data, fit = new_model(name), uneven_data(), trainer(3, precision="64-true", **job(ranks))
+    fit.fit(model, data)
+    scores = fit.test(model, data, verbose=False)[0]
+    return model.state_dict(), scores, [i for part in fit.predict(model, data) for i in part["indices"].tolist()]
+
+
+def noisy(name, ranks, folder, stops):
+    """With dropout, BatchNorm, augmentation and workers, stopped and resumed at each of `stops`."""
+    statuses = []
+    for stop in [*stops, None]:
+        data = DomainFolderDataModule("images", image_size=8, augment=True, batch_size=8, num_workers=1)
+        statuses.append(
+            stoppable_fit(model := new_model(name, network=noisy_network), data, folder, stop, **job(ranks))
+        )
+    return model.state_dict(), statuses
+
+
+def main(ranks):
+    results = {name: deterministic(name, ranks) for name in MODELS}
+    for name in ("functional", "parametric", "fine_tuning"):
+        results[f"{name} whole"] = noisy(name, ranks, f"{name}_whole", [])
+        results[f"{name} resumed"] = noisy(name, ranks, f"{name}_resumed", [(0, 5), (1, 2)])
+    stoppable_fit(new_model("functional"), uneven_data(), "half", (1, 1), precision="64-true", **job(ranks))
+    torch.save(results, f"rank{os.environ['RANK']}.pt")
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))

@@ -1,0 +1,110 @@
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from datamodules import DataError, TableDataModule
+from tests.helpers import write_table
+
+
+def table(path="t.csv", **options):
+    return TableDataModule(path, **{"domain": "site", "target": "price", "ignore": ["grade"]} | options)
+
+
+def served(path="t.csv", **options):
+    data = table(path, **options)
+    loaders = (data.train_dataloader(), data.test_dataloader())
+    return data.spec, [[batch[key].tolist() for key in ("inputs", "targets")] for loader in loaders for batch in loader]
+
+
+def reordered(text):
+    header, *rows = text.splitlines()
+    return "\n".join(",".join(line.split(",")[::-1]) for line in [header, *rows[::-1]])
+
+
+MESSES = {
+    "semicolons and decimal commas": lambda text: text.replace(",", ";").replace(".", ",").encode(),
+    "quoted decimal commas": lambda text: re.sub(r"(\d+)\.(\d+)", r'"\1,\2"', text).encode(),
+    "tabs in UTF-16": lambda text: text.replace(",", "\t").encode("utf-16"),
+    "BOM and CRLF": lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
+    "Windows-1252": lambda text: text.encode("cp1252"),
+    "blank rows": lambda text: text.replace("\n", "\n\n,,,,\n").encode(),
+    "a title": lambda text: f"Prices by site, 2024\n\nsep=,\n{text}".encode(),
+    "padding and blank columns": lambda text: text.replace(",", " , ").replace("\n", ",,\n").encode(),
+    "upper-case headings": lambda text: text.replace("site,size,colour", "SITE,Size,Colour").encode(),
+    "a row index": lambda text: "".join(f"{i or ''},{line}" for i, line in enumerate(text.splitlines(True))).encode(),
+    "other row and column order": lambda text: reordered(text).encode(),
+}
+
+
+@pytest.mark.parametrize("mess", MESSES)
+def test_a_messy_table_gives_the_clean_result(mess):
+    Path("messy.csv").write_bytes(MESSES[mess](write_table(Path("t.csv")).read_text(encoding="utf-8")))
+    assert served("messy.csv") == served()
+
+
+def test_scaling_and_categories_come_from_the_training_rows_alone():
+    rows = "".join(f"a,{i**3},k{i},{i}.5\n" for i in range(20))
+    Path("t.csv").write_text(f"site,size,kind,price\n{rows}")
+    data = table(ignore=[])
+    train, test = (next(iter(loader))["inputs"] for loader in (data.constraint_dataloader(), data.test_dataloader()))
+    kind, size = data.spec["columns"]
+    assert len(kind["categories"]) == len(train) == 14 and not test[:, :-1].any()
+    assert (size["mean"], size["std"]) == pytest.approx((train[:, -1].numpy().mean(), train[:, -1].numpy().std()))
+
+
+def test_missing_numbers_get_the_training_mean():
+    Path("t.csv").write_text("site,size,price\na,1,1.5\na,3,2.5\na,NA,3.5\na,,4.5\n")
+    data = table(ignore=[], test_fraction=0)
+    assert sorted(next(iter(data.train_dataloader()))["inputs"][:, 0].tolist()) == [1, 2, 2, 3]
+    assert "missing in 2 rows" in data.summary()["problems"][0]
+
+
+def test_the_task_follows_the_target():
+    write_table(Path("t.csv"))
+    assert table().spec["classes"] is None
+    assert table(target="grade", ignore=["price"]).spec["classes"] == ["high", "low"]
+    Path("t.csv").write_text("site,size,price\na,1,10\na,2,2.0\na,3,2\na,4,1\n")
+    assert table(ignore=[], task="classification").spec["classes"] == ["1", "2", "10"]
+
+
+def test_rows_of_a_group_stay_together():
+    rows = "".join(f"a,{i % 10},{i % 10},{i}.5\n" for i in range(50))
+    Path("t.csv").write_text(f"site,person,size,price\n{rows}")
+    data = table(ignore=[], group="person")
+    train, test = (next(iter(loader))["inputs"] for loader in (data.constraint_dataloader(), data.test_dataloader()))
+    assert len(test) == 10 and not torch.isin(test, train).any()
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("site,size,cost\na,1,1.5\n", "no header row with the column 'price'"),
+        ("site,size,price\n", "no rows"),
+        ("site,size,price\na,1,1.5\na,2\n", "line 3: 2 cells under 3"),
+        ('site,size,price\na,1,"1.5\na,2,2.5\n', "line 2: a quote"),
+        ("site,size,price\na,1,1.5\na,2,2.5\na,two,3.5\n", "line 4: 'two' in 'size'"),
+        ("site,size,price\na,5%,1.5\na,6%,2.5\n", "line 2: '5%'"),
+        ("site,size,price\na,1,1.5\n,2,2.5\n", "line 3: 'site' is empty"),
+        ("site,size,price\na,1,1.5\na,2,NA\n", "line 3: the target is 'NA'"),
+        ("site;size;price\na;1.234;100\na;2.345;200\n", "Set decimal"),
+        ("site,size,size,price\na,1,1,1.5\n", "repeats the heading"),
+        ("site,size,price\na,1,1\na,2,2\na,3,3\n", "data.task"),
+        ("site,day,price\na,2024-01-02,1.5\n", "holds dates"),
+        ("site,size,price\na,1,1.5\nTotal,1,1.5\n", "totals"),
+        ("site,id,price\n" + "".join(f"a,p{i},1.5\n" for i in range(30)), "like an identifier"),
+        ("PK\x03\x04\0\0", "Save it as CSV"),
+    ],
+)
+def test_a_faulty_or_ambiguous_table_is_refused(text, message):
+    Path("t.csv").write_text(text)
+    with pytest.raises(DataError, match=message):
+        table(ignore=[]).summary()
+
+
+def test_a_stated_decimal_mark_settles_it():
+    Path("t.csv").write_text("site;size;price\na;1.234;1\na;2.346;2\n")
+    means = [table(ignore=[], decimal=mark).spec["input_mean"] for mark in ".,"]
+    np.testing.assert_allclose(means, [[1.79], [1790]])

@@ -1,0 +1,93 @@
+"""Tiny data, networks and trainers."""
+
+import zlib
+
+import numpy as np
+import torch
+from lightning.pytorch import Trainer
+from PIL import Image
+from torch import nn
+from torch.utils.data import TensorDataset
+
+from datamodules import DomainDataModule
+
+QUICK = "--trainer.accelerator cpu --trainer.max_epochs 2 --model.network mlp"
+IMAGES = f"{QUICK} --data.root images --data.image_size 8"
+
+
+def picture(name, colour=0):
+    """A distinct 12 px image, brighter in one channel."""
+    pixels = np.random.default_rng(zlib.crc32(name.encode())).integers(0, 128, (12, 12, 3), dtype=np.uint8)
+    pixels[..., colour % 3] += 127
+    return Image.fromarray(pixels)
+
+
+def image_tree(root, domains=("art", "photo"), classes=("blue_bird", "cat", "dog"), count=10):
+    for domain in domains:
+        for colour, label in enumerate(classes):
+            (root / domain / label).mkdir(parents=True)
+            for i in range(count):
+                picture(f"{domain}/{label}/{i}", colour).save(root / domain / label / f"{i}.png")
+    return root
+
+
+def tensors(sizes=(12, 7, 5), classes=3, features=4, seed=0):
+    """Related domains: classification, or regression if there are no classes."""
+    generator = torch.Generator().manual_seed(seed)
+    common = torch.randn(features, classes or 1, generator=generator)
+    domains = {}
+    for t, size in enumerate(sizes):
+        inputs = torch.randn(size, features, generator=generator)
+        outputs = inputs @ (common + 0.7 * torch.randn(common.shape, generator=generator))
+        domains[f"d{t}"] = (inputs, outputs.argmax(1) if classes else outputs[:, 0])
+    return domains
+
+
+def datamodule(domains, **options):
+    options = {"test_fraction": 0, "val_fraction": 0, "batch_size": 1000} | options
+    return DomainDataModule({name: TensorDataset(*pair) for name, pair in domains.items()}, **options)
+
+
+def trainer(epochs=1, **options):
+    quiet = dict.fromkeys(("logger", "enable_progress_bar", "enable_model_summary"), False)
+    defaults = {"accelerator": "cpu", "devices": 1, "num_sanity_val_steps": 0}
+    saving = {"enable_checkpointing": bool(options.get("callbacks"))}
+    return Trainer(max_epochs=epochs, **quiet | defaults | saving | options)
+
+
+def plain(**options):
+    """Options for gradient descent with nothing added."""
+    return {"optimizer": "sgd", "lr": 0.1, "weight_decay": 0, "scheduler": "constant", "network": "linear"} | options
+
+
+def flat(*networks):
+    return torch.cat([p.detach().flatten() for network in networks for p in network.parameters()])
+
+
+def noisy_network(input_shape, num_outputs):
+    """Has both kinds of state that make resuming hard."""
+    size = int(np.prod(input_shape))
+    return nn.Sequential(
+        nn.Flatten(), nn.Linear(size, 8), nn.BatchNorm1d(8), nn.Dropout(0.3), nn.Linear(8, num_outputs)
+    )
+
+
+def assert_same_state(first, second, tolerance=0.0):
+    torch.testing.assert_close(dict(first), dict(second), rtol=0, atol=tolerance)
+
+
+def saved_state(path):
+    return torch.load(path, weights_only=True)["state_dict"]
+
+
+def write_table(path, rows=90, delimiter=",", **text_options):
+    """Three sites; `price` is a regression target and `grade` a class."""
+    rng = np.random.default_rng(0)
+    lines = [["site", "size", "colour", "price", "grade"]]
+    for i in range(rows):
+        size, colour = round(rng.normal(50, 10), 2), ["red", "green", "café"][rng.integers(3)]
+        price = round(100 + 3 * size + 20 * (colour == "red") + 10 * (i % 3) + rng.normal(), 2)
+        lines.append([["north", "south", "Zürich"][i % 3], size, colour, price, "high" if price > 275 else "low"])
+    text = "".join(delimiter.join(map(str, line)) + "\n" for line in lines)
+    path.write_text(text, **{"encoding": "utf-8"} | text_options)
+    return path
