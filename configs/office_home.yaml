@@ -5,6 +5,7 @@ model:
   class_path: cross_learning.FunctionalCrossLearning
   init_args:
     # Stated in the paper.
+    metric: accuracy
     network: alexnet
     epsilon: 0.12
     optimizer: sgd
@@ -14,6 +15,8 @@ model:
     dual_lr: 10
     constraint_evaluation: exact
     weighting: domain
+    supervise_central: false
+    warm_start: 0
     # Our choice: the paper names no norm. Also ours: all networks start from one initialisation.
     distance: l1
 data:
@@ -28,3 +31,12 @@ data:
     augment: false
 trainer:
   max_epochs: 100  # our choice
+sweep:
+  methods: [parametric, functional]
+  seeds: 1
+  # The paper's consensus weights samples alike, and its other methods domains.
+  method_options:
+    consensus: {weighting: sample}
+  # Our choice around the paper's 0.12. The parametric grid is derived from the trained extremes.
+  epsilons:
+    functional: [0.03, 0.06, 0.12, 0.25, 0.5]

@@ -49,7 +49,7 @@ def _quieten() -> None:
 
 def _expected_errors() -> tuple[type[Exception], ...]:
     try:
-        from datamodules.errors import DataError
+        from datamodules import DataError
     except ImportError as error:
         raise UsageError(
             "Another package named datamodules hides the one that cross-learning installs. Rename it, or take its "

@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from pathlib import Path, PureWindowsPath
 
 from filelock import FileLock
-from tqdm import tqdm
 
 from datamodules.errors import DataError
 from datamodules.image_cache import digest
+from datamodules.progress import progress_bar
 from datamodules.storage import build_once, write_chunks
 
 
@@ -39,7 +39,7 @@ def download(url: str, target: Path, md5: str) -> None:
 
     def chunks(response: http.client.HTTPResponse) -> Iterator[bytes]:
         total = int(response.headers.get("Content-Length") or 0) or None
-        with tqdm(total=total, desc=target.name, unit="B", unit_scale=True) as progress:
+        with progress_bar(target.name, "B", total=total, unit_scale=True) as progress:
             while chunk := response.read(2**20):
                 checksum.update(chunk)
                 progress.update(len(chunk))

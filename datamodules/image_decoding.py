@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 from PIL import Image, ImageOps
-from tqdm import tqdm
 
 from datamodules.errors import DataError
+from datamodules.progress import progress_bar
 from datamodules.samples import fingerprints
 
 MAX_PIXELS = 100_000_000
@@ -67,7 +67,7 @@ def decode_images(paths: Sequence[str | Path], size: int) -> Iterator[Decoded]:
     def decode_chunk(start: int) -> list[Decoded]:
         return [decode_image(path, size) for path in paths[start : start + _CHUNK]]
 
-    progress = tqdm(total=len(paths), desc="Decoding images", unit=" images", delay=1, leave=False)
+    progress = progress_bar("Decoding images", " images", total=len(paths))
     with ThreadPoolExecutor(threads) as pool, progress, warnings.catch_warnings():
         warnings.filterwarnings("ignore", module=r"PIL\.")  # odd metadata, and sizes below our own limit
         starts, ahead = range(0, len(paths), _CHUNK), 2 * threads

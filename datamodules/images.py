@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from tqdm import tqdm
 
 from datamodules.archives import unpack
 from datamodules.augmentation import shift_and_flip
@@ -18,6 +17,7 @@ from datamodules.image_decoding import unreadable_error
 from datamodules.image_files import Listing, list_tree
 from datamodules.manifest import read_manifest
 from datamodules.names import index_names, name_key
+from datamodules.progress import progress_bar
 from datamodules.samples import Samples, fingerprints
 from datamodules.storage import ArrayFile, build_once, default_cache_dir, write_chunks
 
@@ -119,7 +119,7 @@ class DomainFolderDataModule(SplitDataModule):
 
         def chunks() -> Iterator[bytes]:
             starts = range(0, pixels.shape[0], _ENCODING_BATCH)
-            for start in tqdm(starts, desc="Computing features", unit=" batches", delay=1, leave=False):
+            for start in progress_bar("Computing features", " batches", iterable=starts):
                 yield features(start, _ENCODING_BATCH).tobytes()
 
         shape = (pixels.shape[0], *features(0, 1).shape[1:])

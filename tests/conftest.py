@@ -63,3 +63,19 @@ def refused(cli):
 @pytest.fixture
 def tree(tmp_path):
     return image_tree(tmp_path / "images")
+
+
+@pytest.fixture
+def no_downloads(monkeypatch):
+    """Pretrained networks get fixed random weights in place of a download."""
+    from cross_learning.networks import pretrained
+
+    def offline(load):
+        def build(model, num_outputs, download):
+            torch.manual_seed(download)
+            return load(model, num_outputs, False)
+
+        return build
+
+    for name in ("_from_timm", "_from_torchvision"):
+        monkeypatch.setattr(pretrained, name, offline(getattr(pretrained, name)))

@@ -60,6 +60,9 @@ def plain(**options):
     return {"optimizer": "sgd", "lr": 0.1, "weight_decay": 0, "scheduler": "constant", "network": "linear"} | options
 
 
+ALGORITHM_1 = {"warm_start": 0, "supervise_central": False}
+
+
 def flat(*networks):
     return torch.cat([p.detach().flatten() for network in networks for p in network.parameters()])
 

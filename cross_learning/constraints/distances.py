@@ -40,5 +40,5 @@ def absolute(a: Tensor, b: Tensor) -> Tensor:
     return (a - b).abs().mean(-1)
 
 
-BETWEEN_PROBABILITIES: dict[str, Distance] = {"kl": kl, "l1": l1, "l2": l2, "logits": logits}
-DISTANCES: dict[str, Distance] = {**BETWEEN_PROBABILITIES, "squared": squared, "absolute": absolute}
+FOR_CLASSES: dict[str, Distance] = {"kl": kl, "l1": l1, "l2": l2, "logits": logits}
+DISTANCES: dict[str, Distance] = {**FOR_CLASSES, "squared": squared, "absolute": absolute}

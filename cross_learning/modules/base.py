@@ -11,12 +11,12 @@ from torch.optim import Optimizer
 
 from cross_learning.checkpoints import KEY
 from cross_learning.errors import TrainingError, require
-from cross_learning.factories import Factory, resolve
+from cross_learning.factories import UNSTORED, Factory, resolve
 from cross_learning.modules import dashboard
 from cross_learning.modules.evaluator import DomainEvaluator, Values
 from cross_learning.modules.health import Health, skill
 from cross_learning.modules.metrics import wide_dtype
-from cross_learning.modules.optimization import SCHEDULERS, make_optimizer, make_scheduler
+from cross_learning.modules.optimization import OPTIMIZERS, SCHEDULERS, make_optimizer, make_scheduler
 from cross_learning.modules.position import place_loop
 from cross_learning.modules.predictor import Batch
 from cross_learning.modules.ranks import gather, settle_buckets, touching
@@ -57,6 +57,9 @@ class DomainModule(DomainEvaluator):
         require(clip is None or clip > 0, f"clip is {clip}. Give a positive number, or null.")
         require(accumulate >= 1, f"accumulate is {accumulate}. Give 1 or more.")
         require(weighting in ("domain", "sample"), f"weighting is {weighting!r}. Give domain or sample.")
+        for factory, option, built_in in ((optimizer, "optimizer", OPTIMIZERS), (scheduler, "scheduler", SCHEDULERS)):
+            if factory != UNSTORED:  # which matters only if training goes on
+                resolve(factory, option, built_in)
         self.automatic_optimization = False
         self._optimizer, self._scheduler_factory = optimizer, scheduler
         self._clip, self._accumulate = clip, accumulate
@@ -151,8 +154,7 @@ class DomainModule(DomainEvaluator):
         self.position = (self.current_epoch + 1, 0)
         if self._pooled and self.tasks is not None and self.position[0] >= self._pooled_epochs():
             self._separate()
-        else:
-            self._scheduler.step()
+        self._scheduler.step()
 
     def _pooled_epochs(self) -> int:
         """How many epochs the central network trains alone on all domains, before the tasks start from it."""
@@ -165,14 +167,11 @@ class DomainModule(DomainEvaluator):
             self.tasks.network(task).load_state_dict(self.central.state_dict())
         self.separated.fill_(True)
         self._pooled = False
-        self.trainer.optimizers[0].state.clear()
-        self._start_schedule(self.position[0])
 
     def _networks(self) -> list[nn.Module]:
         return [*(self.tasks.groups() if self.tasks else []), *([self.central] if self.central else [])]
 
     def configure_optimizers(self) -> Optimizer:
-        resolve(self._scheduler_factory, "scheduler", SCHEDULERS)  # so that a wrong name fails before any training
         # A fused optimizer unscales fp16 gradients itself, which is too late for clipping.
         fuse = self._clip is None or getattr(self.trainer.precision_plugin, "scaler", None) is None
         optimizer = make_optimizer(
@@ -181,19 +180,14 @@ class DomainModule(DomainEvaluator):
         self._settings = [{k: v for k, v in group.items() if k != "params"} for group in optimizer.param_groups]
         return optimizer
 
-    def _start_schedule(self, epoch: int) -> None:
-        """Set the optimizer from today's options, whatever a checkpoint held, and bring the schedule up to date.
-
-        A warm start and the epochs after it each get a whole schedule.
-        """
-        pooled = self._pooled_epochs()
-        first, last = (0, pooled) if self._pooled and pooled else (min(pooled, epoch), self._epochs())
+    def _start_schedule(self) -> None:
+        """Set the optimizer from today's options, whatever a checkpoint held, and bring the schedule up to date."""
         optimizer = self.trainer.optimizers[0]
         for group, settings in zip(optimizer.param_groups, self._settings, strict=True):
             parameters = group["params"]
             group.clear()
             group.update(settings, params=parameters)
-        self._scheduler = make_scheduler(self._scheduler_factory, optimizer, last - first, epoch - first)
+        self._scheduler = make_scheduler(self._scheduler_factory, optimizer, self._epochs(), self.current_epoch)
 
     def on_fit_start(self) -> None:
         super().on_fit_start()
@@ -212,7 +206,7 @@ class DomainModule(DomainEvaluator):
             self.separated.fill_(False)
         self._synchronize()
         settle_buckets(self)
-        self._start_schedule(self.current_epoch)
+        self._start_schedule()
         self._restore_sums()
         dashboard.lay_out(self.trainer, self._all_options(), self.metric)
 

@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from cross_learning.constraints.distances import BETWEEN_PROBABILITIES, DISTANCES
+from cross_learning.constraints.distances import FOR_CLASSES, DISTANCES
 from cross_learning.constraints.epsilon import Epsilon
+from cross_learning.constraints.multipliers import ascend, ascend_adaptively
 from cross_learning.errors import require
 from cross_learning.factories import Factory, resolve
 from cross_learning.modules.constrained import ConstrainedModule
@@ -16,20 +17,19 @@ from cross_learning.modules.evaluator import Values
 from cross_learning.modules.metrics import domain_means
 from cross_learning.modules.predictor import Batch
 
-_RELATIVE_STEP = 0.1
-
 
 class FunctionalCrossLearning(ConstrainedModule):
     """A network per domain, kept within epsilon of a central network in output space.
 
     Each batch takes a gradient step on sum_t (loss_t + lambda_t * distance_t) for all networks. Each epoch sets
-    lambda_t to max(0, lambda_t + dual_lr * (distance_t - epsilon_t)), starting from 0.
+    lambda_t to max(0, lambda_t + dual_lr * (distance_t - epsilon_t)), starting from 0. That is the paper's
+    algorithm with `warm_start=0`, `supervise_central=False` and a number for `dual_lr`.
 
     Args:
         epsilon: Bound on each domain's mean distance: one value, or one per domain. 0 is consensus, inf is agnostic.
-        distance: kl, l1 or l2 between probabilities; squared or absolute between raw outputs; or the import path of
-            a function. By default kl, or squared in regression.
-        dual_lr: Step size of the multipliers. By default 0.1 / epsilon, so that it answers to the relative excess.
+        distance: logits, kl, l1 or l2 for classes; squared or absolute between raw outputs; or the import path of
+            a function. By default logits, or squared in regression.
+        dual_lr: Step size of the multipliers. By default it adapts to each multiplier and to epsilon.
         constraint_evaluation: Take the dual step from the distances seen during the epoch (running), or from a
             further pass in eval mode at its final weights (exact).
         supervise_central: Add the central network's own loss on every domain to the objective.
@@ -38,12 +38,12 @@ class FunctionalCrossLearning(ConstrainedModule):
 
     def __init__(
         self,
-        epsilon: Epsilon = 0.1,
+        epsilon: Epsilon = 0.3,
         distance: Factory | None = None,
         dual_lr: float | None = None,
         constraint_evaluation: Literal["running", "exact"] = "running",
-        supervise_central: bool = False,
-        warm_start: float = 0.0,
+        supervise_central: bool = True,
+        warm_start: float = 0.5,
         **kwargs: Any,
     ) -> None:
         super().__init__(epsilon=epsilon, **kwargs)
@@ -68,12 +68,18 @@ class FunctionalCrossLearning(ConstrainedModule):
 
     def _after_epoch(self, totals: dict[str, np.ndarray]) -> dict[str, float]:
         """The dual step."""
-        if not self.constrained:
+        if not all(self._needed):
             return {}
-        distances = self.measure_distances(self._data) if self._exact else domain_means(totals, "distance")
+        if self._pooled:  # during the warm start every task is the central network
+            distances = np.zeros(len(self.epsilon))
+        else:
+            distances = self.measure_distances(self._data) if self._exact else domain_means(totals, "distance")
         self.check_finite(distances)
         self.central_trained.logical_or_(torch.tensor(self._supervise_central or self.multipliers.any()))
-        self.multipliers = np.maximum(0, self.multipliers + self._dual_lrs * (distances - self.epsilon))
+        if self._dual_lr is None:
+            self.multipliers = ascend_adaptively(self.multipliers, distances, self.epsilon)
+        else:
+            self.multipliers = ascend(self.multipliers, distances, self.epsilon, self._dual_lr)
         self._send_multipliers()
         return self._constraint_log(distances) | self._by_domain("multiplier", self.multipliers)
 
@@ -89,13 +95,14 @@ class FunctionalCrossLearning(ConstrainedModule):
     def _prepare(self) -> None:
         super()._prepare()
         classifies = bool(self.spec.get("classes"))
-        self._distance = resolve(self._distance_option or ("kl" if classifies else "squared"), "distance", DISTANCES)
+        self._distance = resolve(
+            self._distance_option or ("logits" if classifies else "squared"), "distance", DISTANCES
+        )
         require(
-            classifies or self._distance not in BETWEEN_PROBABILITIES.values(),
+            classifies or self._distance not in FOR_CLASSES.values(),
             f"distance {self._distance_option} compares class probabilities. In regression use squared or absolute.",
         )
         self.multipliers = np.zeros(len(self.epsilon))
-        self._dual_lrs = self._dual_lr or _RELATIVE_STEP / np.clip(self.epsilon, 1e-12, 1e12)
 
     def _send_multipliers(self) -> None:
         self._device_multipliers = torch.tensor(self.multipliers, dtype=self._full_dtype, device=self.device)
@@ -118,8 +125,8 @@ class FunctionalCrossLearning(ConstrainedModule):
         if not self.multipliers.any():
             return super().remedy()
         return (
-            f"The largest multiplier is {self.multipliers.max():.3g}. Lower --model.dual_lr or --model.lr, raise "
-            "--model.epsilon, or use the default --model.distance."
+            f"The largest multiplier is {self.multipliers.max():.3g}. Lower --model.dual_lr or leave it out, lower "
+            "--model.lr, or raise --model.epsilon."
         )
 
     def get_extra_state(self) -> Tensor:

@@ -201,6 +201,10 @@ class DomainPredictor(StoredModule):
             "The checkpoint has other networks than these options give: a changed network, or an epsilon moved to or "
             "from 0 or inf. Restore them, or start a new run with --model.start_from.",
         )
+        if self.backbone is not None:  # Lightning loads the weights later, and the features are computed from them now
+            self.backbone.load_state_dict(
+                {k: checkpoint["state_dict"][f"backbone.{k}"] for k in self.backbone.state_dict()}
+            )
         if self._trainer is None:
             return
         self.attach(self._data, self.trainer.strategy.root_device)

@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from cross_learning import Agnostic, FunctionalCrossLearning, ParametricCrossLearning
 from datamodules import DomainFolderDataModule
-from tests.helpers import datamodule, flat, plain, tensors, trainer
+from tests.helpers import ALGORITHM_1, datamodule, flat, plain, tensors, trainer
 
 
 def fp16():
@@ -26,7 +26,7 @@ def fit(kind, epochs, trainer_options, **options):
 @pytest.mark.parametrize("evaluation", ["running", "exact"])
 @pytest.mark.parametrize("precision", ["bf16-mixed", "fp16"])
 def test_mixed_precision_keeps_the_multipliers(precision, evaluation):
-    options = {"epsilon": 0.01, "constraint_evaluation": evaluation, "lr": 0.03}
+    options = {"epsilon": 0.01, "constraint_evaluation": evaluation, "lr": 0.03, "dual_lr": 1, **ALGORITHM_1}
     reduced = fit(FunctionalCrossLearning, 4, fp16() if precision == "fp16" else {"precision": precision}, **options)
     full = fit(FunctionalCrossLearning, 4, {}, **options)
     assert full.multipliers.min() > 0.05 and not np.array_equal(reduced.multipliers, full.multipliers)
@@ -34,7 +34,7 @@ def test_mixed_precision_keeps_the_multipliers(precision, evaluation):
 
 
 def test_small_dual_steps_reach_a_large_multiplier_in_pure_bf16():
-    model = FunctionalCrossLearning(**plain(epsilon=0.02, lr=1e-30))
+    model = FunctionalCrossLearning(**plain(epsilon=0.02, lr=1e-30, dual_lr=1))
     model.build((data := datamodule(tensors())).spec)
     model.multipliers[:] = 10
     trainer(precision="bf16-true").fit(model, data)

@@ -14,7 +14,7 @@ from torch.nn.functional import cross_entropy
 
 from cross_learning import Agnostic, Consensus, FineTuning, FunctionalCrossLearning, ParametricCrossLearning
 from cross_learning.constraints.distances import DISTANCES
-from tests.helpers import datamodule, flat, plain, tensors, trainer
+from tests.helpers import ALGORITHM_1, datamodule, flat, plain, tensors, trainer
 
 DOUBLE = {"precision": "64-true"}
 
@@ -33,7 +33,7 @@ def test_a_step_by_hand():
     points = torch.tensor([1.0, -1.0])
     data = datamodule({"a": (points[:, None], points)})
     options = plain(network=through_origin, epsilon=1, dual_lr=2, constraint_evaluation="exact")
-    model = built(FunctionalCrossLearning(**options), data)
+    model = built(FunctionalCrossLearning(**options, **ALGORITHM_1), data)
     task, central = model.tasks.network(0), model.central
     nn.init.constant_(task.weight, 3)
     nn.init.constant_(central.weight, 1)
@@ -86,7 +86,7 @@ def test_weights_and_multipliers_follow_cooper(evaluation, scheme):
     domains, epsilon = tensors((16, 8, 4)), [0.05, 0.1, 1.9]
     data = datamodule(domains)
     options = plain(network="mlp", epsilon=epsilon, distance="l1", dual_lr=0.7, constraint_evaluation=evaluation)
-    model = built(FunctionalCrossLearning(**options), data)
+    model = built(FunctionalCrossLearning(**options, **ALGORITHM_1), data)
     networks = nn.ModuleList(copy.deepcopy(model.central) for _ in range(4))
     problem = CooperProblem(networks, list(domains.values()), torch.tensor(epsilon, dtype=torch.float64))
     optimizer = scheme(
@@ -102,7 +102,8 @@ def test_weights_and_multipliers_follow_cooper(evaluation, scheme):
     torch.testing.assert_close(flat(model.tasks, model.central), flat(networks))
 
 
-def test_convergence_to_the_primal_and_dual_optimum():
+@pytest.mark.parametrize("dual_lr", [1, None])
+def test_convergence_to_the_primal_and_dual_optimum(dual_lr):
     domains, epsilon = tensors((32, 16, 8), classes=0, features=2, seed=1), [0.05, 0.08, 5.0]
     data = datamodule(domains)
     (mean,), (std,) = data.spec["target_mean"], data.spec["target_std"]
@@ -113,7 +114,7 @@ def test_convergence_to_the_primal_and_dual_optimum():
         loss += cp.sum_squares(x @ weights[t] - (y.numpy() - mean) / std) / len(x)
         constraints.append(cp.sum_squares(x @ (weights[t] - weights[3])) / len(x) <= epsilon[t])
     cp.Problem(cp.Minimize(loss), constraints).solve(cp.CLARABEL, tol_gap_abs=1e-10, tol_gap_rel=1e-10)
-    model = FunctionalCrossLearning(**plain(epsilon=epsilon, dual_lr=1, collapse_patience=0))
+    model = FunctionalCrossLearning(**plain(epsilon=epsilon, dual_lr=dual_lr, collapse_patience=0, **ALGORITHM_1))
     trainer(500, **DOUBLE).fit(model, data)
     duals = [constraint.dual_value.item() for constraint in constraints]
     assert min(duals[:2]) > 0.1
@@ -172,9 +173,34 @@ def test_fine_tuning_is_consensus_and_then_each_domain_alone():
     torch.testing.assert_close(flat(model.central, model.tasks), flat(pooled, *tuned))
 
 
+def test_the_default_recipe_is_a_warm_start_and_then_steps_with_a_supervised_central_network():
+    domains = tensors()
+    model = built(FunctionalCrossLearning(**plain(epsilon=1e-4)), data := datamodule(domains))
+    central, multipliers = copy.deepcopy(model.central), torch.zeros(3, dtype=torch.float64)
+    networks = nn.ModuleList([central])
+    for epoch in range(8):
+        if epoch == 4:
+            networks = nn.ModuleList([*(copy.deepcopy(central) for _ in domains), central])
+        objective, distances = mean_loss(*domains.values())(central), torch.zeros_like(multipliers)
+        if epoch >= 4:
+            pairs = list(zip(networks, domains.values(), strict=False))
+            distances = torch.stack(
+                [(f(x.double()) - central(x.double())).var(1, correction=0).mean() for f, (x, _) in pairs]
+            )
+            objective = 3 * objective + sum(mean_loss(part)(f) for f, part in pairs) + multipliers @ distances
+        networks.zero_grad()
+        objective.backward()
+        torch.optim.SGD(networks.parameters(), 0.1).step()
+        multipliers = ((multipliers + 0.05) * (distances.detach() / 1e-4).sqrt().clamp(0.5, 2) - 0.05).clamp_min(0)
+    trainer(8, **DOUBLE).fit(model, data)
+    assert multipliers.min() > 0
+    np.testing.assert_allclose(model.multipliers, multipliers, rtol=1e-5)
+    torch.testing.assert_close(flat(model.tasks, model.central), flat(networks))
+
+
 def test_the_running_distance_is_a_mean_over_samples_however_they_fall_into_steps():
     data = datamodule(tensors((40, 9, 3)), batch_size=8)
-    model = built(FunctionalCrossLearning(**plain(lr=1e-30)), data)
+    model = built(FunctionalCrossLearning(**plain(lr=1e-30, **ALGORITHM_1)), data)
     nn.init.normal_(model.central[1].weight)
     trainer(**DOUBLE).fit(model, data)
     running = [model.history[0][f"distance/d{t}"] for t in range(3)]

@@ -23,7 +23,7 @@ from cross_learning import (
 )
 from cross_learning.networks import tasks
 from cross_learning.networks.built_in import alexnet, mlp
-from tests.helpers import datamodule, flat, plain, tensors, trainer
+from tests.helpers import ALGORITHM_1, datamodule, flat, plain, tensors, trainer
 
 METHODS = [Consensus, Agnostic, FineTuning, SharedTrunk, ParametricCrossLearning, FunctionalCrossLearning]
 
@@ -73,13 +73,13 @@ def test_balanced_class_weights_make_the_classes_equally_likely():
 
 
 def test_an_untrained_network_is_never_reported_or_used():
-    scores, _ = fitted(model := FunctionalCrossLearning(epsilon=1e6))
+    scores, _ = fitted(model := FunctionalCrossLearning(epsilon=1e6, **ALGORITHM_1))
     assert not any("central" in name for name in scores)
     with pytest.raises(UsageError, match="no trained central"):
         model.network_for(None)
     with pytest.raises(UsageError, match="untrained"):
         trainer().test(Consensus(), datamodule(tensors(), test_fraction=0.2))
-    assert "test/central/accuracy" in fitted(FunctionalCrossLearning(epsilon=1e-3))[0]
+    assert "test/central/accuracy" in fitted(FunctionalCrossLearning(epsilon=1e-3, **ALGORITHM_1))[0]
 
 
 def test_a_shared_trunk_is_shared_and_its_heads_are_not():
@@ -140,7 +140,7 @@ def test_compiled_networks_train_alike_and_multipliers_cause_no_recompilation(mo
         torch.compiler.reset()
         graphs.clear()
         torch.manual_seed(0)
-        model = FunctionalCrossLearning(epsilon=1e-4, compile=compiled)
+        model = FunctionalCrossLearning(epsilon=1e-4, compile=compiled, **ALGORITHM_1)
         trainer(epochs).fit(model, datamodule(tensors(), batch_size=8))
         counts.append(len(graphs))
         results.append(flat(model))
@@ -158,7 +158,8 @@ def test_a_run_that_goes_non_finite_stops_and_keeps_its_last_checkpoint():
 def test_a_collapse_is_reported_and_the_last_good_checkpoint_survives(cli):
     line = (
         "fit --trainer.accelerator cpu --model.network mlp --model.optimizer momentum --model.lr 0.05 "
-        "--model.scheduler constant --model.distance l1 --model.dual_lr 100 --model.epsilon 0.01 --name run"
+        "--model.scheduler constant --model.distance l1 --model.dual_lr 100 --model.epsilon 0.01 --name run "
+        "--model.warm_start 0 --model.supervise_central false"
     )
     message = cli(line, status=1).err
     assert "collapsed" in message and "--model.dual_lr" in message

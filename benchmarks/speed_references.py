@@ -1,0 +1,102 @@
+"""What the product is timed against: a researcher's script, and a bare loop over preloaded tensors."""
+
+import copy
+import itertools
+import math
+from collections.abc import Callable
+from pathlib import Path
+
+import cooper
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+from torch.utils.data import DataLoader
+from torchvision import datasets, transforms
+
+from cross_learning.constraints.distances import logits
+
+BATCH = 32
+EPSILON = 0.12
+
+
+def image_folder(folder: Path, size: int) -> datasets.ImageFolder:
+    """The usual way to read a class/image tree."""
+    normalize = transforms.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
+    return datasets.ImageFolder(
+        folder, transforms.Compose([transforms.Resize((size, size)), transforms.ToTensor(), normalize])
+    )
+
+
+def script_epoch(
+    root: Path, size: int, network: nn.Module, exact: bool, workers: int, device: str
+) -> Callable[[], None]:
+    """ImageFolder and a loader per domain, Cooper's multipliers, and one pass per network and domain."""
+    folders = [image_folder(folder, size) for folder in sorted(root.iterdir())]
+    options = {"num_workers": workers, "persistent_workers": workers > 0, "pin_memory": device != "cpu"}
+    loaders = [DataLoader(folder, BATCH // len(folders), shuffle=True, **options) for folder in folders]
+    networks = nn.ModuleList(copy.deepcopy(network) for _ in range(len(folders) + 1)).to(device)
+    *tasks, central = networks
+    multiplier = cooper.multipliers.DenseMultiplier(num_constraints=len(tasks), device=device)
+    constraint = cooper.Constraint(cooper.ConstraintType.INEQUALITY, multiplier=multiplier)
+    primal, dual = torch.optim.AdamW(networks.parameters()), torch.optim.SGD(multiplier.parameters(), 1, maximize=True)
+
+    def one_pass(training: bool) -> Tensor:
+        networks.train(training)
+        total = torch.zeros(len(tasks), device=device)
+        for batches in zip(*loaders, strict=True):
+            with torch.set_grad_enabled(training):
+                batches = [(x.to(device, non_blocking=True), y.to(device, non_blocking=True)) for x, y in batches]
+                outputs = [(task(x), central(x), y) for task, (x, y) in zip(tasks, batches, strict=True)]
+                distances = torch.stack([logits(f, g).mean() for f, g, _ in outputs])
+            if training:
+                penalty = constraint.compute_contribution(
+                    cooper.ConstraintState(violation=distances - EPSILON), "primal"
+                )
+                primal.zero_grad()
+                (sum(cross_entropy(f, y) for f, _, y in outputs) + penalty.lagrangian_contribution).backward()
+                primal.step()
+            total += distances.detach()
+        return total / len(loaders[0])
+
+    def epoch() -> None:
+        distances = one_pass(training=True)
+        state = cooper.ConstraintState(violation=(one_pass(training=False) if exact else distances) - EPSILON)
+        dual.zero_grad()
+        constraint.compute_contribution(state, "dual").lagrangian_contribution.backward()
+        dual.step()
+        multiplier.post_step_()
+
+    return epoch
+
+
+def bare_epoch(root: Path, size: int, network: nn.Module, device: str) -> Callable[[], None]:
+    """The same arithmetic as the product's, with nothing around it."""
+    layout = torch.channels_last
+    domains = [
+        next(iter(DataLoader(data := image_folder(folder, size), len(data)))) for folder in sorted(root.iterdir())
+    ]
+    inputs, targets = (torch.cat(parts).to(device) for parts in zip(*domains, strict=True))
+    inputs, count, share = inputs.contiguous(memory_format=layout), len(domains[0][1]), BATCH // len(domains)
+    networks = nn.ModuleList(copy.deepcopy(network) for _ in range(len(domains) + 1)).to(device, memory_format=layout)
+    *tasks, central = networks
+    optimizer, multipliers = (
+        torch.optim.AdamW(networks.parameters(), fused=True),
+        torch.zeros(len(tasks), device=device),
+    )
+
+    def epoch() -> None:
+        total = torch.zeros_like(multipliers)
+        order = torch.stack([t * count + torch.randperm(count, device=device) for t in range(len(tasks))])
+        for rows in order.split(share, dim=1):
+            x, y = inputs[rows.flatten()].contiguous(memory_format=layout), targets[rows.flatten()]
+            outputs = torch.cat(
+                list(itertools.starmap(nn.Module.__call__, zip(tasks, x.chunk(len(tasks)), strict=True)))
+            )
+            distances = logits(outputs, central(x)).view(len(tasks), -1).mean(1)
+            optimizer.zero_grad()
+            (len(tasks) * cross_entropy(outputs, y) + multipliers @ distances).backward()
+            optimizer.step()
+            total += distances.detach()
+        multipliers.add_(total / math.ceil(count / share) - EPSILON).clamp_(min=0)
+
+    return epoch
