@@ -83,6 +83,10 @@ class DomainModule(DomainEvaluator):
         """Called in the epoch's last step, before any checkpoint of it. Returns what to log."""
         return {}
 
+    def _lr_factor(self) -> float:
+        """Multiplies the learning rate. It is asked for again after a warm start."""
+        return 1.0
+
     def _idle(self) -> nn.Module | None:
         """The networks that `_terms` leaves out."""
         return self.tasks if self._pooled else self.central
@@ -154,7 +158,8 @@ class DomainModule(DomainEvaluator):
         self.position = (self.current_epoch + 1, 0)
         if self._pooled and self.tasks is not None and self.position[0] >= self._pooled_epochs():
             self._separate()
-        self._scheduler.step()
+        else:
+            self._scheduler.step()
 
     def _pooled_epochs(self) -> int:
         """How many epochs the central network trains alone on all domains, before the tasks start from it."""
@@ -167,6 +172,7 @@ class DomainModule(DomainEvaluator):
             self.tasks.network(task).load_state_dict(self.central.state_dict())
         self.separated.fill_(True)
         self._pooled = False
+        self._start_schedule(self.position[0])
 
     def _networks(self) -> list[nn.Module]:
         return [*(self.tasks.groups() if self.tasks else []), *([self.central] if self.central else [])]
@@ -180,14 +186,14 @@ class DomainModule(DomainEvaluator):
         self._settings = [{k: v for k, v in group.items() if k != "params"} for group in optimizer.param_groups]
         return optimizer
 
-    def _start_schedule(self) -> None:
+    def _start_schedule(self, epoch: int) -> None:
         """Set the optimizer from today's options, whatever a checkpoint held, and bring the schedule up to date."""
         optimizer = self.trainer.optimizers[0]
         for group, settings in zip(optimizer.param_groups, self._settings, strict=True):
             parameters = group["params"]
             group.clear()
-            group.update(settings, params=parameters)
-        self._scheduler = make_scheduler(self._scheduler_factory, optimizer, self._epochs(), self.current_epoch)
+            group.update(settings, params=parameters, lr=settings["lr"] * self._lr_factor())
+        self._scheduler = make_scheduler(self._scheduler_factory, optimizer, self._epochs(), epoch)
 
     def on_fit_start(self) -> None:
         super().on_fit_start()
@@ -206,7 +212,7 @@ class DomainModule(DomainEvaluator):
             self.separated.fill_(False)
         self._synchronize()
         settle_buckets(self)
-        self._start_schedule()
+        self._start_schedule(self.current_epoch)
         self._restore_sums()
         dashboard.lay_out(self.trainer, self._all_options(), self.metric)
 

@@ -29,7 +29,8 @@ class FunctionalCrossLearning(ConstrainedModule):
         epsilon: Bound on each domain's mean distance: one value, or one per domain. 0 is consensus, inf is agnostic.
         distance: logits, kl, l1 or l2 for classes; squared or absolute between raw outputs; or the import path of
             a function. By default logits, or squared in regression.
-        dual_lr: Step size of the multipliers. By default it adapts to each multiplier and to epsilon.
+        dual_lr: Step size of the multipliers. By default it adapts to each multiplier and to epsilon, and after a
+            warm start `lr` is multiplied by min(1, 2 * sqrt(epsilon)).
         constraint_evaluation: Take the dual step from the distances seen during the epoch (running), or from a
             further pass in eval mode at its final weights (exact).
         supervise_central: Add the central network's own loss on every domain to the objective.
@@ -117,6 +118,11 @@ class FunctionalCrossLearning(ConstrainedModule):
             self._synchronize()
             scores = self._by_domain("train/distance", self.measure_distances(self._data))
             self._publish(scores, epoch=self.current_epoch - 1)
+
+    def _lr_factor(self) -> float:
+        """Warm-started tasks begin inside their bounds, and full steps would throw them far outside a tight one."""
+        adaptive = self.constrained and self._warm_start and self._dual_lr is None
+        return min(1.0, 2 * math.sqrt(self.epsilon.min())) if adaptive else 1.0
 
     def _idle(self) -> nn.Module | None:
         return None if self.constrained else super()._idle()

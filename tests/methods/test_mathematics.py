@@ -175,7 +175,7 @@ def test_fine_tuning_is_consensus_and_then_each_domain_alone():
 
 def test_the_default_recipe_is_a_warm_start_and_then_steps_with_a_supervised_central_network():
     domains = tensors()
-    model = built(FunctionalCrossLearning(**plain(epsilon=1e-4)), data := datamodule(domains))
+    model = built(FunctionalCrossLearning(**plain(epsilon=1e-6, lr=1)), data := datamodule(domains))
     central, multipliers = copy.deepcopy(model.central), torch.zeros(3, dtype=torch.float64)
     networks = nn.ModuleList([central])
     for epoch in range(8):
@@ -190,8 +190,8 @@ def test_the_default_recipe_is_a_warm_start_and_then_steps_with_a_supervised_cen
             objective = 3 * objective + sum(mean_loss(part)(f) for f, part in pairs) + multipliers @ distances
         networks.zero_grad()
         objective.backward()
-        torch.optim.SGD(networks.parameters(), 0.1).step()
-        multipliers = ((multipliers + 0.05) * (distances.detach() / 1e-4).sqrt().clamp(0.5, 2) - 0.05).clamp_min(0)
+        torch.optim.SGD(networks.parameters(), 1 if epoch < 4 else 2 * math.sqrt(1e-6)).step()
+        multipliers = ((multipliers + 0.05) * (distances.detach() / 1e-6).sqrt().clamp(0.5, 2) - 0.05).clamp_min(0)
     trainer(8, **DOUBLE).fit(model, data)
     assert multipliers.min() > 0
     np.testing.assert_allclose(model.multipliers, multipliers, rtol=1e-5)

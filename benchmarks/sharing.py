@@ -1,0 +1,95 @@
+"""Compare all methods on Office-31 and PACS with few training images. See docs/results.md.
+
+It is a series of sweeps, so it continues where it stopped.
+"""
+
+import argparse
+import json
+from pathlib import Path
+
+import numpy as np
+
+from cross_learning.cli import main as command
+from cross_learning.experiments.intervals import over_seeds
+from cross_learning.experiments.plan import EXTREMES, METHODS
+from cross_learning.experiments.selection import Outcome
+from cross_learning.experiments.store import Store
+
+SAMPLES = {"office31": (5, 3), "pacs": (20, 20)}  # training and validation images per class and domain
+RATES = {"pretrained": [0.003, 0.01, 0.03], "scratch": [0.0003, 0.001, 0.003]}
+ALGORITHM_1 = {"method": "functional", "warm_start": 0, "supervise_central": False, "distance": "l1", "dual_lr": 0.3}
+TUNING_EPSILONS = {"functional": [0.3], "parametric": [1.0], "algorithm_1": [0.12]}
+TUNING_DRAW = 100
+
+
+def sweep(folder: Path, options: list[str], **more: object) -> Outcome:
+    """Run or continue a sweep of all methods."""
+    more |= {"methods": [*METHODS, "algorithm_1"], "method_options": {"algorithm_1": ALGORITHM_1}}
+    flags = [part for name, value in more.items() for part in (f"--{name}", json.dumps(value))]
+    command(["sweep", *options, *flags, "--output", str(folder), "--trainer.check_val_every_n_epoch", "10"])
+    (store := Store(folder)).load()
+    return Outcome(store)
+
+
+def cell(data: Path, name: str, preset: str, work: Path, seeds: int, extra: list[str]) -> Outcome:
+    """Give each method three learning rates on a draw of its own, then sweep epsilon and seeds at the best."""
+    train, val = SAMPLES[name]
+    options = ["--config", preset, "--data.root", str(data / name)]
+    options += ["--data.train_per_class", str(train), "--data.val_per_class", str(val), *extra]
+    tuning_options = [*options, "--data.draw", str(TUNING_DRAW)]
+    tuning = sweep(
+        work / f"{name}_{preset}_rates", tuning_options, seeds=1, lrs=RATES[preset], epsilons=TUNING_EPSILONS
+    )
+    rates = {method: [candidate.lr] for method, candidate in tuning.chosen.items()}
+    return sweep(work / f"{name}_{preset}", options, seeds=seeds, lrs=rates)
+
+
+def print_tables(cells: dict[str, Outcome]) -> None:
+    """Each method at the setting that validation chose, and functional's lead over the others."""
+
+    def row(title: str, entries: list[str]) -> None:
+        print("| " + " | ".join([title, *entries]) + " |")
+
+    def scores(outcome: Outcome, method: str) -> np.ndarray:
+        return 100 * outcome.values(outcome.chosen[method], "test/accuracy_mean")
+
+    row("Method", [*cells, "Mean"])
+    print("|---" * (len(cells) + 2) + "|")
+    for method in next(iter(cells.values())).plan.models:
+        values = [scores(outcome, method) for outcome in cells.values()]
+        row(method, [*(f"{v.mean():.1f} ± {over_seeds(v):.1f}" for v in values), f"{np.mean(values):.1f}"])
+    for other in ("the better extreme", "fine_tuning", "parametric"):
+        leads = []
+        for outcome in cells.values():
+            rival = other if other in METHODS else max(EXTREMES, key=lambda method: scores(outcome, method).mean())
+            leads.append([100 * v[-1] for v in outcome.difference(outcome.chosen["functional"], outcome.chosen[rival])])
+        mean = f"{np.mean(leads, 0)[0]:+.1f}"
+        row(f"functional minus {other}", [*(f"{lead:+.1f} ± {half:.1f}" for lead, half in leads), mean])
+    for title, outcome in cells.items():
+        seconds = sum(result.get("seconds", 0) for result in outcome.results.values())
+        print(
+            f"\n{title} ({seconds / 60:.0f} min; {outcome.store.data['counts']}; {len(outcome.unfinished('failed'))} failed)"
+        )
+        print("; ".join(map(str, outcome.chosen.values())), f"\nRecommended: {outcome.selected}")
+
+
+def main(args: list[str] | None = None) -> None:
+    """Run the cells and print a Markdown table. Further options go to every sweep."""
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("data", type=Path, help="holds the domain trees office31/ and pacs/")
+    parser.add_argument("work", type=Path, help="receives the sweeps")
+    parser.add_argument("--sets", nargs="+", choices=SAMPLES, default=list(SAMPLES))
+    parser.add_argument("--presets", nargs="+", choices=RATES, default=list(RATES))
+    parser.add_argument("--seeds", type=int, default=5)
+    options, extra = parser.parse_known_args(args)
+    print_tables(
+        {
+            f"{name}, {preset}": cell(options.data, name, preset, options.work, options.seeds, extra)
+            for preset in options.presets
+            for name in options.sets
+        }
+    )
+
+
+if __name__ == "__main__":
+    main()
