@@ -73,6 +73,8 @@ def main(args: Sequence[str] | None = None) -> None:
         if command not in _COMMANDS:
             raise UsageError(f"Unknown command {command!r}. Use one of {', '.join(_COMMANDS)}.")
         getattr(importlib.import_module(f"cross_learning.commands.{_COMMANDS[command][0]}"), command)(options)
+    except KeyboardInterrupt:
+        raise SystemExit(130) from None
     except Exception as error:
         if os.environ.get("CROSS_LEARNING_DEBUG") or not isinstance(error, (*wrong_input, TrainingError, OSError)):
             raise

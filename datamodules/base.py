@@ -11,7 +11,7 @@ import torch
 from lightning.pytorch import LightningDataModule
 from torch.utils.data import DataLoader
 
-from datamodules.batches import Batch, Batches, unchanged
+from datamodules.batches import Batch, Batches, outlive_stop_signals, unchanged
 from datamodules.errors import DataError, some
 from datamodules.samples import STAGES, Samples
 from datamodules.sampling import StepSampler
@@ -185,6 +185,7 @@ class SplitDataModule(LightningDataModule, abc.ABC):
             sampler=sampler,
             collate_fn=unchanged,
             num_workers=workers,
+            worker_init_fn=outlive_stop_signals,
             pin_memory=pin,
             generator=torch.Generator(),  # or starting the workers would draw from the training stream
         )

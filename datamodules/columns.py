@@ -4,6 +4,7 @@ An encoding is a list of builtins, one entry per column, so that it can travel i
 `{"name", "mean", "std"}` for numbers and `{"name", "categories"}` for the rest.
 """
 
+import logging
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -11,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from datamodules.delimited import MISSING, Table, is_number
-from datamodules.errors import DataError
+from datamodules.errors import DataError, some
 from datamodules.names import index_names, name_key
 
 Encoding = list[dict[str, Any]]
@@ -85,6 +86,9 @@ def encode(values: Values, encoding: Encoding) -> np.ndarray:
 def encode_table(table: Table, encoding: Encoding, decimal: str | None = None) -> np.ndarray:
     """Encode another table's rows."""
     values = {column["name"]: read_values(table, column["name"], "mean" in column, decimal) for column in encoding}
+    for column in encoding:
+        if "categories" in column and (new := sorted(set(values[column["name"]]) - set(column["categories"]))):
+            logging.getLogger(__name__).warning("%r has %s, which training never saw.", column["name"], some(new))
     return encode(values, encoding)
 
 

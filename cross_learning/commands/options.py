@@ -169,7 +169,7 @@ class Options(LightningCLI):
             config["max_epochs"] = -1 if config["max_steps"] > 0 else DEFAULT_EPOCHS
         try:
             trainer = Trainer(**config | overrides)
-        except (ValueError, TypeError, MisconfigurationException) as error:
+        except (ValueError, TypeError, RuntimeError, MisconfigurationException) as error:
             raise UsageError(f"{' '.join(str(error).split()).rstrip('.!')}. Check the --trainer options.") from error
         check_world(trainer)
         return trainer

@@ -55,7 +55,7 @@ def run_logger(run: Path) -> TensorBoardLogger:
 def stored_settings(checkpoint: dict[str, Any], resuming: bool) -> Settings:
     """The options that a checkpoint was made with, but for those that belong to the job."""
     entry = checkpoint[KEY]
-    settings: Settings = {}
+    settings: Settings = {key: entry[key] for key in ("seed_everything",) if key in entry}
     for section, key in (("model", "hyper_parameters"), ("data", "datamodule_hyper_parameters")):
         if entry[f"{section}_class"] not in (UNSTORED, "datamodules.DomainDataModule"):
             settings[section] = {"class_path": entry[f"{section}_class"], "init_args": dict(checkpoint.get(key, {}))}
@@ -69,7 +69,8 @@ def stored_settings(checkpoint: dict[str, Any], resuming: bool) -> Settings:
 def changes(stored: Settings, settings: Settings) -> list[str]:
     """Describe each option that now differs from the checkpoint's."""
     found = []
-    for section, values in stored.items():
+    for section in ("model", "data", "trainer"):
+        values = stored.get(section, {})
         now = settings[section].get("init_args", settings[section])
         for name, value in values.get("init_args", values).items():
             if name in now and now[name] != value:
@@ -78,10 +79,10 @@ def changes(stored: Settings, settings: Settings) -> list[str]:
 
 
 class StoreTrainerSettings(Callback):
-    """Writes the trainer's options into every checkpoint."""
+    """Writes the seed and the trainer's options into every checkpoint."""
 
     def __init__(self, settings: Settings) -> None:
-        self._settings = settings["trainer"]
+        self._settings = {key: settings[key] for key in ("seed_everything", "trainer")}
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        checkpoint.setdefault(KEY, {})["trainer"] = self._settings
+        checkpoint.setdefault(KEY, {}).update(self._settings)

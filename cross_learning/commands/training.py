@@ -150,11 +150,8 @@ def _introduce(data: Any, run: Path, resumed: Path | None) -> None:
 
 
 def _conclude(model: LightningModule, saver: RunCheckpoints) -> None:
-    if isinstance(model, DomainModule):
-        if model.health.fallen_for:
-            print(f"Warning: training ended little better than guessing, after doing well. {model.remedy()}")
-        if model.central is not None and not model.central_trained:
-            print("No constraint was active, so this is agnostic training. Lower --model.epsilon to share.")
+    for remark in model.remarks() if isinstance(model, DomainModule) else []:
+        print(remark)
     if saver.best_model_path:
         print(f"Best on validation: {saver.best_model_path}")
     if Path(saver.last_model_path).is_file():

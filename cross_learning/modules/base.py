@@ -95,6 +95,14 @@ class DomainModule(DomainEvaluator):
         """Which options to change after a collapse."""
         return "Lower --model.lr, or set --model.clip."
 
+    def remarks(self) -> list[str]:
+        """What a user should know about how the run ended."""
+        if self.health.fallen_for:
+            return [f"Warning: training ended little better than guessing, after doing well. {self.remedy()}"]
+        if self.central is not None and not self.central_trained:
+            return ["No constraint was active, so this is agnostic training. Lower --model.epsilon to share."]
+        return []
+
     def training_step(self, batch: Batch, batch_idx: int) -> None:
         steps = int(self.trainer.num_training_batches)
         self._seed_step(batch_idx)
@@ -143,7 +151,6 @@ class DomainModule(DomainEvaluator):
     def _finish_epoch(self) -> None:
         totals = self._sums.pop("train").totals()
         self.check_finite(*totals.values())
-        self.central_trained.logical_or_(torch.tensor(self._pooled))
         self._synchronize()
         constraints = self._after_epoch(totals)
         self.history.append(constraints)
@@ -211,6 +218,7 @@ class DomainModule(DomainEvaluator):
         if self.position == (0, 0) and self._pooled_epochs():
             self.separated.fill_(False)
         self._synchronize()
+        self.central_trained.logical_or_(torch.tensor(self._pooled))
         settle_buckets(self)
         self._start_schedule(self.current_epoch)
         self._restore_sums()

@@ -17,6 +17,8 @@ from cross_learning.modules.evaluator import Values
 from cross_learning.modules.metrics import domain_means
 from cross_learning.modules.predictor import Batch
 
+_SLACK = 1.25
+
 
 class FunctionalCrossLearning(ConstrainedModule):
     """A network per domain, kept within epsilon of a central network in output space.
@@ -134,6 +136,19 @@ class FunctionalCrossLearning(ConstrainedModule):
             f"The largest multiplier is {self.multipliers.max():.3g}. Lower --model.dual_lr or leave it out, lower "
             "--model.lr, or raise --model.epsilon."
         )
+
+    def remarks(self) -> list[str]:
+        if (remarks := super().remarks()) or not self.constrained or not self.history:
+            return remarks
+        ends = np.array([self.history[-1].get(f"distance/{name}", 0) for name in self.spec["domains"]])
+        if (over := ends > _SLACK * self.epsilon).any():
+            return [
+                f"{over.sum()} domain(s) ended well above epsilon. Train for more epochs, or lower --model.lr. With "
+                "dropout, set --model.constraint_evaluation exact."
+            ]
+        if not any(value for epoch in self.history for tag, value in epoch.items() if tag.startswith("multiplier/")):
+            return ["No constraint was ever active. Lower --model.epsilon to share more."]
+        return []
 
     def get_extra_state(self) -> Tensor:
         return torch.tensor(self.multipliers, dtype=torch.float64)

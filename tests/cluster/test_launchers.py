@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -42,19 +43,19 @@ def test_each_launcher_gives_the_answer_of_one_process(tree, cli, launcher):
 
 @pytest.mark.parametrize(("tasks", "devices"), [(1, 2), (2, 1), (4, 2)])
 def test_a_mismatch_of_tasks_and_devices_is_refused(tree, refused, tasks, devices):
-    os.environ.update({name: str(value) for name, value in slurm(0, SLURM_NTASKS=tasks).items()})
-    del os.environ["SLURM_NTASKS_PER_NODE"]
+    os.environ.update({name: str(value) for name, value in slurm(0).items()})
+    os.environ.update(SLURM_NTASKS=str(tasks), SLURM_NTASKS_PER_NODE=str(tasks))
     assert f"SLURM started {tasks} task(s) for {devices} device(s)" in refused(f"{FIT} --trainer.devices {devices}")
 
 
 @pytest.mark.parametrize("send", [os.kill, os.killpg])
 def test_sigterm_saves_and_exits_143(tree, send):
-    with started((f"{JOB} --trainer.devices 2 --trainer.max_epochs 100000", {})) as processes:
+    with started((f"{JOB} --trainer.devices 2 --trainer.max_epochs 100000 --data.num_workers 1", {})) as processes:
         wait_for(LAST, processes)
         send(processes[0].pid, signal.SIGTERM)
         output = finish(processes, 143)
     assert "Stopped by SIGTERM" in output and "Traceback" not in output
-    assert saved_state(LAST)["_extra_state"].all()
+    assert saved_state(LAST)["central_trained"]
 
 
 def test_the_requeue_signal_saves_and_requeues_once(tree, tmp_path):
@@ -82,7 +83,7 @@ def test_the_job_scripts_run(tree, tmp_path, script):
     Path("srun").chmod(0o755)
     environment = {
         "PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}",
-        "PYTHON": os.sys.executable,
+        "PYTHON": sys.executable,
         **dict.fromkeys(
             ("SLURM_NNODES", "SLURM_NTASKS_PER_NODE", "SLURM_ARRAY_TASK_ID", "SLURM_ARRAY_TASK_COUNT"), "1"
         ),

@@ -1,0 +1,62 @@
+"""Runs the examples in the README and docs/, each page from top to bottom, on tiny data and for two epochs.
+
+Blocks marked `sh` install the project or start a benchmark; test_benchmarks.py runs those scripts.
+"""
+
+import re
+import shlex
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.cluster.processes import finish, started
+from tests.helpers import image_tree, write_table
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def shortened(line):
+    command = line.split()[0]
+    if command not in ("fit", "sweep") or "--report" in line or "help" in line:
+        return line
+    line += " --trainer.max_epochs 2 --trainer.accelerator cpu" + " --seeds 1" * (command == "sweep")
+    if "office_home" in line:
+        line += " --model.network mlp"
+    return line + " --data.image_size 32" * ("--config office_home" in line or "--config pretrained" in line)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_examples_run(page, tmp_path, cli, no_downloads, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    image_tree(tmp_path / "photos")
+    image_tree(tmp_path / "more_photos", ("art", "photo", "sketch"))
+    image_tree(tmp_path / "OfficeHome", ("Art", "Clipart", "Product", "Real World"), count=3)
+    write_table(tmp_path / "sites.csv")
+    for language, text in re.findall(
+        r"^```(\w*)\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE
+    ):
+        if named := re.match(r"# (\w+\.(py|yaml))\n", text):
+            Path(named[1]).write_text(text)
+        elif language == "csv":
+            Path("example.csv").write_text(text)
+        elif language == "python":
+            exec(text, {"__name__": "example"})
+        elif language == "bash":
+            for line in text.replace("\\\n", " ").splitlines():
+                program, *args = shlex.split(line, comments=True)
+                assert program == "cross-learning"
+                if "ddp" in args:
+                    with started((f"-m cross_learning {shortened(shlex.join(args))}", {})) as processes:
+                        finish(processes)
+                else:
+                    cli(shortened(shlex.join(args)))
+        else:
+            assert language in ("sh", "text")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_files(page):
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text(encoding="utf-8"))
+    assert [target for target in targets if not (page.parent / target).exists()] == []
