@@ -13,17 +13,17 @@ import torch
 
 from cross_learning.checkpoints import KEY, read_checkpoint
 
-FIT = (
-    "fit --trainer.accelerator cpu --trainer.devices 2 --trainer.strategy ddp --trainer.enable_progress_bar false "
-    "--model.epsilon 0.02 --model.warm_start 0.05 --checkpoint_minutes 0 --ckpt_path last"
-).split()
+FIT = """
+    fit --trainer.accelerator cpu --trainer.devices 2 --trainer.strategy ddp --trainer.enable_progress_bar false
+    --model.epsilon 0.02 --model.warm_start 0.05 --checkpoint_minutes 0 --ckpt_path last
+"""
 NETWORK = "{class_path: cross_learning.networks.built_in.mlp, init_args: {dropout: 0.2}}"
 
 
 def start(work: Path, name: str, epochs: int) -> subprocess.Popen[bytes]:
     """The job saves after every step, so that many kills land in a write."""
     options = ["--model.network", NETWORK, "--trainer.max_epochs", str(epochs), "--trainer.default_root_dir", str(work)]
-    command = [sys.executable, "-m", "cross_learning", *FIT, *options, "--name", name]
+    command = [sys.executable, "-m", "cross_learning", *FIT.split(), *options, "--name", name]
     environment = os.environ | {"OMP_NUM_THREADS": "1"}
     return subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL, start_new_session=True)
 

@@ -12,6 +12,7 @@ import numpy as np
 from cross_learning.cli import main as command
 from cross_learning.experiments.intervals import over_seeds
 from cross_learning.experiments.plan import EXTREMES, METHODS
+from cross_learning.experiments.report import describe_data
 from cross_learning.experiments.selection import Outcome
 from cross_learning.experiments.store import Store
 
@@ -66,10 +67,7 @@ def print_tables(cells: dict[str, Outcome]) -> None:
         mean = f"{np.mean(leads, 0)[0]:+.1f}"
         row(f"functional minus {other}", [*(f"{lead:+.1f} ± {half:.1f}" for lead, half in leads), mean])
     for title, outcome in cells.items():
-        seconds = sum(result.get("seconds", 0) for result in outcome.results.values())
-        print(
-            f"\n{title} ({seconds / 60:.0f} min; {outcome.store.data['counts']}; {len(outcome.unfinished('failed'))} failed)"
-        )
+        print(f"\n{title}: {describe_data(outcome)} Failed runs: {len(outcome.unfinished('failed'))}.")
         print("; ".join(map(str, outcome.chosen.values())), f"\nRecommended: {outcome.selected}")
 
 

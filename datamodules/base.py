@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 
 from datamodules.batches import Batch, Batches, outlive_stop_signals, unchanged
 from datamodules.errors import DataError, some
+from datamodules.names import look_alikes
 from datamodules.samples import STAGES, Samples
 from datamodules.sampling import StepSampler
 from datamodules.split import TEST, TRAIN, split, units_of
@@ -136,6 +137,9 @@ class SplitDataModule(LightningDataModule, abc.ABC):
     def summary(self) -> dict[str, Any]:
         """The classes, each domain's counts, and anything odd that was found."""
         samples, problems = self._samples, list(self._samples.problems)
+        categories = (column.get("categories", []) for column in self.spec.get("columns", []))
+        for names in (samples.domain_names, samples.class_names or [], *categories):
+            problems += look_alikes(names)
         members = {stage: self._members(stage) for stage in STAGES}
         domains = {
             name: {stage: len(members[stage][t]) for stage in STAGES} for t, name in enumerate(samples.domain_names)

@@ -4,7 +4,7 @@ import posixpath
 import re
 from pathlib import Path, PurePosixPath
 
-from datamodules.delimited import decode, read_table
+from datamodules.delimited import MISSING, decode, read_table
 from datamodules.errors import DataError
 from datamodules.image_files import Listing
 from datamodules.names import name_key
@@ -55,7 +55,7 @@ def _read_csv(manifest: Path, root: Path) -> Listing:
         if FREE in listing.splits and set(listing.splits) != {FREE}:
             raise table.error(listing.splits.index(FREE), "the split is empty here and stated elsewhere. Fill it in.")
     if "group" in table:
-        listing.groups = table.text("group", allow_empty=True)
+        listing.groups = ["" if cell.casefold() in MISSING else cell for cell in table.text("group", allow_empty=True)]
     if others := [
         name for name in table.columns if name.casefold() not in ("path", "domain", "label", "split", "group")
     ]:

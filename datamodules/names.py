@@ -26,3 +26,14 @@ def index_names(values: Sequence[str]) -> tuple[list[str], np.ndarray]:
         spelling.setdefault(keys[value], unicodedata.normalize("NFC", value).strip())
     position = {key: i for i, key in enumerate(sorted(spelling, key=_natural))}
     return [spelling[key] for key in position], np.array([position[keys[value]] for value in values], dtype=np.int64)
+
+
+def look_alikes(names: Sequence[str]) -> list[str]:
+    """Notes on names that are kept apart although they differ only in accents or punctuation."""
+    first: dict[str, str] = {}
+    notes = []
+    for name in names:
+        letters = "".join(filter(str.isalnum, unicodedata.normalize("NFKD", name).casefold()))
+        if any(map(str.isalpha, letters)) and first.setdefault(letters, name) != name:
+            notes.append(f"{first[letters]!r} and {name!r} are taken as different. If they are not, spell them alike.")
+    return notes

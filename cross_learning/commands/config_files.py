@@ -57,5 +57,5 @@ def read_config(name: str) -> dict[str, Any]:
     except yaml.YAMLError as error:
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None) or "it is not YAML"
         raise UsageError(f"{path}{f', line {mark.line + 1}' if mark else ''}: {problem}. Correct the file.") from error
-    require(isinstance(config or {}, dict), f"{path} is no mapping. Give it sections such as model: and data:.")
-    return _tidy(config or {})
+    require(isinstance(config, dict), f"{path} holds no options. Give it sections such as model: and data:.")
+    return _tidy(config)

@@ -1,6 +1,7 @@
 """Train and score the runs of a sweep."""
 
 import copy
+import gc
 import math
 import shutil
 import time
@@ -51,6 +52,7 @@ class Runner:
             result, rows = {"status": "failed", "error": " ".join(str(error).split()) or repr(error)}, None
             note = f"  failed: {result['error']}"
             shutil.rmtree(self._store.checkpoint(candidate, seed).parent, ignore_errors=True)
+        gc.collect()  # a trainer and its module refer to each other, and may hold much of a GPU
         seconds = round(time.monotonic() - started, 1)
         self._store.record(candidate, seed, result | {"seconds": seconds}, rows)
         print(f"{candidate} seed {seed}  {seconds:g} s{note}", flush=True)

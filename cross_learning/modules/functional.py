@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from cross_learning.constraints.distances import FOR_CLASSES, DISTANCES
+from cross_learning.constraints.distances import DISTANCES, FOR_CLASSES
 from cross_learning.constraints.epsilon import Epsilon
 from cross_learning.constraints.multipliers import ascend, ascend_adaptively
 from cross_learning.errors import require

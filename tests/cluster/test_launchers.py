@@ -26,7 +26,8 @@ def launch(launcher):
         return [(f"{JOB} --trainer.devices 2", {})]
     if launcher == "slurm":
         return [(f"{JOB} --trainer.devices 2", slurm(rank)) for rank in (0, 1)]
-    agent = f"-m torch.distributed.run --nnodes 2 --master-addr 127.0.0.1 --master-port {free_port()} --local-addr 127.0.0.1"
+    agent = f"-m torch.distributed.run --nnodes 2 --master-port {free_port()}"
+    agent += " --master-addr 127.0.0.1 --local-addr 127.0.0.1"
     return [(f"{agent} --node-rank {node} {JOB} --trainer.devices 1 --trainer.num_nodes 2", {}) for node in (0, 1)]
 
 

@@ -47,7 +47,8 @@ def test_a_users_random_transforms_resume_exactly_with_any_number_of_workers():
 def test_every_checkpoint_of_lightnings_own_callback_resumes_exactly():
     savers = [ModelCheckpoint("steps", every_n_train_steps=4, save_top_k=-1), ModelCheckpoint("epochs", save_top_k=-1)]
     trainer(3, callbacks=savers).fit(whole := new_model("exact", network=noisy_network), uneven_data())
-    assert len(paths := list(Path().glob("*/*.ckpt"))) == 7
+    paths = list(Path().glob("*/*.ckpt"))
+    assert len(paths) == 7
     for path in paths:
         trainer(3).fit(resumed := new_model("exact", network=noisy_network), uneven_data(), ckpt_path=path)
         assert_same_state(resumed.state_dict(), whole.state_dict())

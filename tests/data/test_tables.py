@@ -108,3 +108,9 @@ def test_a_stated_decimal_mark_settles_it():
     Path("t.csv").write_text("site;size;price\na;1.234;1\na;2.346;2\n")
     means = [table(ignore=[], decimal=mark).spec["input_mean"] for mark in ".,"]
     np.testing.assert_allclose(means, [[1.79], [1790]])
+
+
+def test_names_that_differ_only_in_punctuation_are_pointed_out():
+    Path("t.csv").write_text("site,kind,price\nSt. Ann,low,1.5\nSt Ann,low.,2.5\nSt Ann,high,3.5\n")
+    first, second, *_ = table(ignore=[]).summary()["problems"]
+    assert "'St. Ann'" in first and "'low.'" in second
