@@ -27,7 +27,7 @@ Row = tuple[str, float, float]
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 CORES = os.cpu_count() or 1
 WHOLE = {"test_fraction": 0, "val_fraction": 0}
-BOTH_NETWORKS = {"epsilon": EPSILON, "warm_start": 0}  # a warm start's epochs train one network: not equal work
+BOTH_NETWORKS = {"epsilon": EPSILON, "warm_start": 0}  # a warm start's epochs train only one: not equal work
 
 
 def now() -> float:

@@ -1,7 +1,6 @@
 """What the product is timed against: a researcher's script, and a bare loop over preloaded tensors."""
 
 import copy
-import itertools
 import math
 from collections.abc import Callable
 from pathlib import Path
@@ -37,7 +36,7 @@ def script_epoch(
     networks = nn.ModuleList(copy.deepcopy(network) for _ in range(len(folders) + 1)).to(device)
     *tasks, central = networks
     multiplier = cooper.multipliers.DenseMultiplier(num_constraints=len(tasks), device=device)
-    constraint = cooper.Constraint(cooper.ConstraintType.INEQUALITY, multiplier=multiplier)
+    multiplier.set_constraint_type(cooper.ConstraintType.INEQUALITY)
     primal, dual = torch.optim.AdamW(networks.parameters()), torch.optim.SGD(multiplier.parameters(), 1, maximize=True)
 
     def one_pass(training: bool) -> Tensor:
@@ -49,20 +48,18 @@ def script_epoch(
                 outputs = [(task(x), central(x), y) for task, (x, y) in zip(tasks, batches, strict=True)]
                 distances = torch.stack([logits(f, g).mean() for f, g, _ in outputs])
             if training:
-                penalty = constraint.compute_contribution(
-                    cooper.ConstraintState(violation=distances - EPSILON), "primal"
-                )
+                penalty = multiplier().detach() @ (distances - EPSILON)
                 primal.zero_grad()
-                (sum(cross_entropy(f, y) for f, _, y in outputs) + penalty.lagrangian_contribution).backward()
+                (sum(cross_entropy(f, y) for f, _, y in outputs) + penalty).backward()
                 primal.step()
             total += distances.detach()
         return total / len(loaders[0])
 
     def epoch() -> None:
         distances = one_pass(training=True)
-        state = cooper.ConstraintState(violation=(one_pass(training=False) if exact else distances) - EPSILON)
+        violations = (one_pass(training=False) if exact else distances) - EPSILON
         dual.zero_grad()
-        constraint.compute_contribution(state, "dual").lagrangian_contribution.backward()
+        (multiplier() @ violations).backward()
         dual.step()
         multiplier.post_step_()
 
@@ -89,9 +86,7 @@ def bare_epoch(root: Path, size: int, network: nn.Module, device: str) -> Callab
         order = torch.stack([t * count + torch.randperm(count, device=device) for t in range(len(tasks))])
         for rows in order.split(share, dim=1):
             x, y = inputs[rows.flatten()].contiguous(memory_format=layout), targets[rows.flatten()]
-            outputs = torch.cat(
-                list(itertools.starmap(nn.Module.__call__, zip(tasks, x.chunk(len(tasks)), strict=True)))
-            )
+            outputs = torch.cat([task(own) for task, own in zip(tasks, x.chunk(len(tasks)), strict=True)])
             distances = logits(outputs, central(x)).view(len(tasks), -1).mean(1)
             optimizer.zero_grad()
             (len(tasks) * cross_entropy(outputs, y) + multipliers @ distances).backward()
