@@ -1,0 +1,67 @@
+"""Taking in a caller's arrays, and refusing a problem that memory cannot hold before allocating it."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def as_numpy(values: Any) -> np.ndarray:
+    if isinstance(values, Tensor):
+        return values.detach().cpu().numpy()
+    return values.toarray() if hasattr(values, "toarray") else np.asarray(values)
+
+
+def as_matrix(values: Any, name: str, device: torch.device | str = "cpu", missing: bool = False) -> Tensor:
+    """A float64 matrix, which may share memory with `values`. NaN is accepted only with `missing`."""
+    if not isinstance(values, Tensor):
+        try:
+            values = torch.from_numpy(np.require(as_numpy(values), np.float64, ["C", "W"]))
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"{name} must be a rectangular array of numbers ({error})") from None
+    matrix = values.detach().to(device, torch.float64)
+    if matrix.ndim != 2 or not matrix.numel():
+        raise ValueError(f"{name} must be a matrix with one row per sample, but its shape is {tuple(matrix.shape)}")
+    bad = matrix.isinf() if missing else ~matrix.isfinite()
+    if bad.any():
+        row, column = bad.nonzero()[0].tolist()
+        remedy = "mark a missing value with NaN" if missing else "remove or impute it"
+        raise ValueError(f"{name}[{row}, {column}] is {float(matrix[row, column])}: {remedy}")
+    return matrix
+
+
+def require_memory(numbers: int, device: torch.device | str, what: str, remedy: str) -> None:
+    """Raise MemoryError unless that many float64 numbers fit on the device."""
+    needed, free = 8 * numbers, free_memory(torch.device(device))
+    if free is not None and needed > free:
+        raise MemoryError(f"{what} needs {needed / 1e9:.1f} GB, but {free / 1e9:.1f} GB is free: {remedy}")
+
+
+def free_memory(device: torch.device) -> int | None:
+    """Bytes that can still be allocated, or None where the system does not say."""
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    if device.type != "cpu" or not hasattr(os, "sysconf"):
+        return None
+    limits = [
+        os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"),
+        _system_figure("/proc/meminfo", "MemAvailable:", 1024),
+    ]
+    # A container is killed at its own limit, however much the host has free.
+    for limit, used in (("memory.max", "anon "), ("memory/memory.limit_in_bytes", "total_rss ")):
+        path = Path("/sys/fs/cgroup", limit)
+        if (allowed := _system_figure(path)) is not None:
+            limits.append(allowed - (_system_figure(path.with_name("memory.stat"), used) or 0))
+    return min(limit for limit in limits if limit is not None)
+
+
+def _system_figure(path: str | Path, prefix: str = "", unit: int = 1) -> int | None:
+    try:
+        line = next(line for line in Path(path).read_text().splitlines() if line.startswith(prefix))
+        return unit * int(line.removeprefix(prefix).split()[0])
+    except (OSError, StopIteration, ValueError):
+        return None

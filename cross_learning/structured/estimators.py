@@ -1,0 +1,270 @@
+"""Structured prediction in the manner of scikit-learn: fit, predict and score on arrays or tensors."""
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal, Self
+
+import numpy as np
+import torch
+from sklearn.base import BaseEstimator
+from sklearn.utils import Tags
+from sklearn.utils.validation import check_is_fitted
+from torch import Tensor
+
+from cross_learning.structured.arrays import as_matrix, as_numpy, require_memory
+from cross_learning.structured.kernels import Features, Gram, Inputs, center_gram_, check_gram, gaussian_kernel
+from cross_learning.structured.losses import StructuredLoss, ZeroOneLoss
+from cross_learning.structured.outputs import Outputs
+from cross_learning.structured.path import Fit, RidgePath, Solver, TraceNormPath, check_positive
+from cross_learning.structured.predictor import Predictor
+
+Kernel = Literal["linear", "gaussian", "precomputed"]
+
+PATIENCE = 3  # the automatic path ends after this many values in a row that validate worse than the best
+VALIDATION_SHARE = 0.2
+
+
+class SurrogateEstimator(BaseEstimator, ABC):
+    """What the two penalties share. Inputs and codes are centred, so the model has an unpenalised intercept."""
+
+    _gram_copies: int  # n x n matrices alive at the solver's peak
+
+    def __init__(
+        self,
+        loss: StructuredLoss | None = None,
+        *,
+        kernel: Kernel = "linear",
+        gamma: float | None = None,
+        regularization: float | Sequence[float] | None = None,
+        tol: float = 1e-6,
+        max_iter: int | None = None,
+        device: str | torch.device | None = None,
+        random_state: int = 0,
+    ) -> None:
+        self.loss, self.kernel, self.gamma, self.regularization = loss, kernel, gamma, regularization
+        self.tol, self.max_iter, self.device, self.random_state = tol, max_iter, device, random_state
+
+    @abstractmethod
+    def _path(self, inputs: Inputs, outputs: Outputs) -> TraceNormPath | RidgePath: ...
+
+    def fit(self, X: Any, y: Any, validation: tuple[Any, Any] | None = None) -> Self:
+        """Fit, choosing the regularization by the loss on `validation` = (X, y).
+
+        If there is a choice to make but no `validation`, a random fifth of the samples makes it, and the model is
+        then fitted again on all of them.
+        """
+        loss = self._checked_loss()
+        values = self._checked_regularization()
+        X, y = _samples(X, y, loss, self.device or (X.device if isinstance(X, Tensor) else "cpu"))
+        if self.kernel == "precomputed":
+            check_gram(X, "With kernel='precomputed', X")
+        self.path_: list[dict[str, float]] = []
+        if validation is not None:
+            held_x, held_y = _samples(validation[0], validation[1], loss, X.device, "validation ")
+            _check_width(held_x, X.shape[1], "validation X")
+            if y.ndim > 1 and held_y.shape[1:] != y.shape[1:]:
+                raise ValueError(f"validation y has shape {held_y.shape} and y {y.shape}: give both the same columns")
+            fit, predictor = self._select(X, y, held_x, held_y, loss, values)
+        else:
+            if values is None or len(values) > 1:
+                values = [self._select(*self._hold_out(X, y), loss, values)[0].lam]
+            fit, predictor = next(self._fits(X, y, loss, values))
+        fit.warn()
+        self.loss_, self.predictor_, self.n_features_in_ = loss, predictor, X.shape[1]
+        self.regularization_, self.certificate_ = fit.lam, fit.certificate
+        self.rank_ = min(fit.left.shape)
+        return self
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The output with the least estimated loss, for each row."""
+        inputs = self._checked_inputs(X)
+        return self.predictor_.predict(inputs, self.loss_)
+
+    def decision_function(self, X: Any) -> np.ndarray:
+        """The estimated codes that `predict` decodes, such as class or item scores."""
+        inputs = self._checked_inputs(X)
+        return np.concatenate([as_numpy(scores) for scores in self.predictor_.scores(inputs)])
+
+    def score(self, X: Any, y: Any) -> float:
+        """Minus the mean loss, so that higher is better."""
+        check_is_fitted(self, "predictor_")
+        X, y = _samples(X, y, self.loss_, self.predictor_.left.device)
+        return -_mean_loss(self.loss_(self.predict(X), y))
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.pairwise = self.kernel == "precomputed"
+        tags.target_tags.required = True
+        return tags
+
+    def _select(
+        self, X: Tensor, y: np.ndarray, held_x: Tensor, held_y: np.ndarray, loss: StructuredLoss, values: Any
+    ) -> tuple[Fit, Predictor]:
+        least, worse = np.inf, 0
+        for fit, predictor in self._fits(X, y, loss, values):
+            held_loss = _mean_loss(loss(predictor.predict(held_x, loss), held_y))
+            self.path_.append(
+                {
+                    "regularization": fit.lam,
+                    "validation_loss": held_loss,
+                    "rank": min(fit.left.shape),
+                    "certificate": fit.certificate,
+                }
+            )
+            if held_loss < least:
+                least, best = held_loss, (fit, predictor)
+            # While the best is still the first, nearly constant model, a worse loss is noise rather than overfitting.
+            worse = worse + 1 if held_loss > least else 0
+            started = least < self.path_[0]["validation_loss"]
+            if values is None and (least == 0 or worse >= (PATIENCE if started else 2 * PATIENCE)):
+                break
+        return best
+
+    def _fits(
+        self, X: Tensor, y: np.ndarray, loss: StructuredLoss, values: Sequence[float] | None
+    ) -> Iterator[tuple[Fit, Predictor]]:
+        inputs, mean, gamma = self._centered_inputs(X)
+        surrogate = loss.encode(y, X.device)
+        path = self._path(inputs, surrogate.outputs)
+        anchors = X.clone() if self.kernel == "gaussian" else None
+        for lam in values or path.grid():
+            fit = path.solve(lam)
+            left, right = fit.left, fit.right
+            if isinstance(inputs, Gram):  # centring the coefficients centres the kernel rows of new inputs
+                left = left - left.mean(0)
+            if surrogate.readout is not None:
+                right = surrogate.readout if right is None else surrogate.readout @ right
+            offset = surrogate.offset - (mean @ left if right is None else right @ (mean @ left))
+            yield fit, Predictor(left, right, offset, anchors, gamma)
+
+    def _centered_inputs(self, X: Tensor) -> tuple[Inputs, Tensor, float]:
+        if self.kernel == "linear":
+            what = f"A copy of {len(X):,} x {X.shape[1]:,} features"
+            require_memory(2 * X.numel(), X.device, what, "fit on fewer samples or features")
+            return Features(X - X.mean(0)), X.mean(0), 0.0
+        require_memory(
+            self._gram_copies * len(X) ** 2,
+            X.device,
+            f"The {self.kernel} kernel of {len(X):,} samples",
+            "use kernel='linear' (on sklearn's Nystroem features, to keep it nonlinear), or fit on fewer samples",
+        )
+        if self.kernel == "precomputed":
+            gram, gamma = X.clone(), 0.0
+        else:
+            gamma = self.gamma or 1 / (2 * float(X.var(0, correction=0).sum()) or 1.0)
+            gram = gaussian_kernel(X, X, gamma)
+        return Gram(gram), center_gram_(gram), gamma
+
+    def _hold_out(self, X: Tensor, y: np.ndarray) -> tuple[Tensor, np.ndarray, Tensor, np.ndarray]:
+        count = int(VALIDATION_SHARE * len(X))
+        if not count:
+            raise ValueError(f"{len(X)} samples are too few to hold some out: pass one regularization, or validation")
+        held, kept = np.split(np.random.default_rng(self.random_state).permutation(len(X)), [count])
+        if self.kernel == "precomputed":
+            X = X[:, kept]
+        return X[kept], y[kept], X[held], y[held]
+
+    def _checked_loss(self) -> StructuredLoss:
+        if self.kernel not in ("linear", "gaussian", "precomputed"):
+            raise ValueError(f"kernel is {self.kernel!r}: choose 'linear', 'gaussian' or 'precomputed'")
+        if self.gamma is not None:
+            check_positive(gamma=self.gamma)
+        if self.loss is not None and not isinstance(self.loss, StructuredLoss):
+            raise ValueError(
+                f"loss is {self.loss!r}: pass ZeroOneLoss(), HammingLoss(), F1Loss(), PairwiseLoss() "
+                "or CandidateLoss(function)"
+            )
+        return copy.copy(self.loss or ZeroOneLoss())
+
+    def _checked_regularization(self) -> list[float] | None:
+        if self.regularization is None:
+            return None
+        values = np.ravel(self.regularization).tolist()
+        for value in values or [self.regularization]:
+            check_positive(regularization=value)
+        return sorted(map(float, set(values)), reverse=True)
+
+    def _checked_inputs(self, X: Any) -> Tensor:
+        check_is_fitted(self, "predictor_")
+        inputs = as_matrix(X, "X", self.predictor_.left.device)
+        _check_width(inputs, self.n_features_in_, "X")
+        return inputs
+
+
+class RidgeEstimator(SurrogateEstimator):
+    """Structured prediction with a Hilbert-Schmidt penalty:  |Phi W - Y|^2 / 2 + lam |W|^2 / 2.
+
+    The baseline in which every output is learned alone. Its arguments are among those of `TraceNormEstimator`.
+    """
+
+    _gram_copies = 5
+
+    def _path(self, inputs: Inputs, outputs: Outputs) -> RidgePath:
+        return RidgePath(inputs, outputs, self.tol, self.max_iter)
+
+
+class TraceNormEstimator(SurrogateEstimator):
+    """Structured prediction with a trace-norm penalty:  |Phi W - Y|^2 / 2 + lam |W|_*.
+
+    Args:
+        loss: What the outputs are and how errors are counted. By default `ZeroOneLoss()`.
+        kernel: "linear" costs time and memory linear in the samples; the others hold an n x n matrix. With
+            "precomputed", X holds kernel values against the training samples.
+        gamma: Of the Gaussian kernel exp(-gamma |x - z|^2). By default one over the mean squared distance.
+        regularization: lam, or several values to choose from. By default a path down from the lam that gives W = 0.
+        rank: An upper limit. By default the solver finds the optimum's rank.
+        solver: "subspace", or "descent" for the paper's Algorithm 1, which needs a `rank`.
+        tol: Stop when the objective improves by less than this share of its improvement over W = 0.
+        max_iter: For each lam: 500 rounds of "subspace" or 50,000 steps of "descent" by default.
+        device: Where to compute, in float64. By default, where X is.
+        random_state: Picks the held-out fifth when `fit` gets no validation data.
+
+    Attributes:
+        regularization_: The chosen lam.
+        rank_: The number of directions that the outputs share.
+        certificate_: At most 1, up to the tolerance, at the global optimum.
+        path_: `regularization`, `validation_loss`, `rank` and `certificate` of each value that was validated.
+    """
+
+    _gram_copies = 2
+
+    def __init__(
+        self,
+        loss: StructuredLoss | None = None,
+        *,
+        kernel: Kernel = "linear",
+        gamma: float | None = None,
+        regularization: float | Sequence[float] | None = None,
+        rank: int | None = None,
+        solver: Solver = "subspace",
+        tol: float = 1e-6,
+        max_iter: int | None = None,
+        device: str | torch.device | None = None,
+        random_state: int = 0,
+    ) -> None:
+        super().__init__(loss, kernel=kernel, gamma=gamma, regularization=regularization, tol=tol, max_iter=max_iter)
+        self.rank, self.solver, self.device, self.random_state = rank, solver, device, random_state
+
+    def _path(self, inputs: Inputs, outputs: Outputs) -> TraceNormPath:
+        return TraceNormPath(inputs, outputs, self.rank, self.solver, self.tol, self.max_iter)
+
+
+def _samples(
+    X: Any, y: Any, loss: StructuredLoss, device: str | torch.device, role: str = ""
+) -> tuple[Tensor, np.ndarray]:
+    X, y = as_matrix(X, f"{role}X", device), loss.check(y)
+    if y.ndim == 0 or len(X) != len(y):
+        raise ValueError(f"{role}X has {len(X)} rows but {role}y has shape {y.shape}: give one output per row")
+    return X, y
+
+
+def _check_width(inputs: Tensor, width: int, name: str) -> None:
+    if inputs.shape[1] != width:
+        raise ValueError(f"{name} has {inputs.shape[1]} columns, but the training X has {width}: give the same ones")
+
+
+def _mean_loss(losses: np.ndarray) -> float:
+    if np.isnan(losses).all():
+        raise ValueError("No held-out sample can be scored, as none has a known label or two different ratings")
+    return float(np.nanmean(losses))

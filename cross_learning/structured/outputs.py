@@ -1,0 +1,212 @@
+"""The output side of a surrogate problem: explicit codes, codes with gaps, or one Gram matrix per task.
+
+The *right factor* of W = A B' is B itself for explicit codes Y. Where only K_t = Y_t Y_t' is known, it is the N_t of
+B_t = Y_t' N_t, stacked over the tasks.
+"""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from cross_learning.structured.kernels import Gram, Subspace
+
+# Above this share of seen entries, a dense matrix product is faster than a sparse one.
+DENSE_SHARE = 0.04
+
+
+class Codes:
+    """An n x D matrix of output codes, all of them seen."""
+
+    def __init__(self, values: Tensor) -> None:
+        self.values = values
+        self.width = values.shape[1]
+        self.seen_share = values.new_ones(self.width)
+
+    def sample(self, embedded: Tensor, right: Tensor) -> Tensor:
+        """The predictions P B', laid out like `values`."""
+        return embedded @ right.T
+
+    def times(self, values: Tensor, right: Tensor) -> Tensor:
+        """R B, for a matrix R laid out like `values`."""
+        return values @ right
+
+    def transposed_times(self, values: Tensor, embedded: Tensor) -> Tensor:
+        """R' P, for a matrix R laid out like `values`."""
+        return values.T @ embedded
+
+    def metric(self, right: Tensor) -> Tensor:
+        """The tensor whose product with another right factor is their inner product in code space."""
+        return right
+
+    def misfit(self, embedded: Tensor, right: Tensor, metric: Tensor) -> tuple[float, Tensor, Tensor]:
+        """(|P B' - Y|^2 - |Y|^2) / 2, its gradient in P, and its gradient in B as a right factor."""
+        predicted = self.sample(embedded, right)
+        error = predicted - self.values
+        value = float((predicted * (predicted / 2 - self.values)).sum())
+        return value, self.times(error, right), self.transposed_times(error, embedded)
+
+    def error_gram_times(self, embedded: Tensor, right: Tensor, block: Tensor) -> Tensor:
+        """R R' block, for the error R = P B' - Y."""
+        error = self.sample(embedded, right) - self.values
+        return self.times(error, self.transposed_times(error, block))
+
+
+class PartialCodes(Codes):
+    """The seen entries of an n x D matrix, in row-major order. Each column is a task with its own samples.
+
+    With `contrasts`, only differences within a row count: a row's mean over its seen entries is taken from both the
+    codes and the predictions. A row with k entries then costs its squared error over all pairs, divided by k.
+    """
+
+    def __init__(
+        self, rows: Tensor, columns: Tensor, values: Tensor, shape: tuple[int, int], contrasts: bool = False
+    ) -> None:
+        self.rows, self.columns, self.shape, self.width = rows, columns, shape, shape[1]
+        self.contrasts = contrasts
+        self._row_counts = torch.bincount(rows, minlength=shape[0])
+        column_counts = torch.bincount(columns, minlength=shape[1])
+        self.seen_share = column_counts.to(values) / shape[0]
+        self.values = self._contrast(values)
+        self._dense = len(values) > DENSE_SHARE * shape[0] * shape[1]
+        if self._dense:
+            self._flat = rows * shape[1] + columns
+            self._scattered = values.new_zeros(shape)
+        else:
+            self._by_column = columns.argsort(stable=True)
+            self._layout = (_offsets(self._row_counts), columns, shape)
+            self._transposed_layout = (_offsets(column_counts), rows[self._by_column], (shape[1], shape[0]))
+
+    def sample(self, embedded: Tensor, right: Tensor) -> Tensor:
+        if self._dense:
+            return self._contrast((embedded @ right.T).view(-1).index_select(0, self._flat))
+        pattern = _sparse(torch.zeros_like(self.values), *self._layout)
+        if right.shape[1] == 0:
+            return pattern.values()
+        return self._contrast(torch.sparse.sampled_addmm(pattern, embedded.contiguous(), right.contiguous().T).values())
+
+    def times(self, values: Tensor, right: Tensor) -> Tensor:
+        if self._dense:
+            return self._scatter(values) @ right
+        return _sparse(values, *self._layout) @ right.contiguous()
+
+    def transposed_times(self, values: Tensor, embedded: Tensor) -> Tensor:
+        if self._dense:
+            return self._scatter(values).T @ embedded
+        return _sparse(values[self._by_column], *self._transposed_layout) @ embedded.contiguous()
+
+    def _scatter(self, values: Tensor) -> Tensor:
+        self._scattered.view(-1).scatter_(0, self._flat, values)
+        return self._scattered
+
+    def _contrast(self, values: Tensor) -> Tensor:
+        if not self.contrasts:
+            return values
+        sums = values.new_zeros(self.shape[0]).scatter_add_(0, self.rows, values)
+        return values - (sums / self._row_counts.clamp(min=1)).index_select(0, self.rows)
+
+
+def codes_of(matrix: Tensor, contrasts: bool = False) -> Codes:
+    """The codes in a dense matrix where NaN marks a missing output."""
+    seen = ~matrix.isnan()
+    if seen.all():  # with complete rows, the best predictions of centred codes are centred already
+        return Codes(matrix - matrix.mean(1, keepdim=True) if contrasts else matrix)
+    rows, columns = seen.nonzero().T.contiguous()
+    return PartialCodes(rows, columns, matrix[seen], (matrix.shape[0], matrix.shape[1]), contrasts)
+
+
+@dataclass
+class Task:
+    """The samples on which a task was seen, and the Gram matrix of its outputs there."""
+
+    rows: Tensor
+    gram: Tensor
+
+
+class OutputGrams:
+    """Outputs known only through inner products, so their codes may have infinite dimension."""
+
+    def __init__(self, tasks: Sequence[Task], num_samples: int) -> None:
+        self.tasks, self.num_samples = tasks, num_samples
+        self.width = sum(len(task.rows) for task in tasks)
+
+    def split(self, right: Tensor) -> tuple[Tensor, ...]:
+        return right.split([len(task.rows) for task in self.tasks])
+
+    def metric(self, right: Tensor) -> Tensor:
+        """Q_t = K_t N_t, stacked."""
+        return torch.cat([Gram(task.gram).embed(n) for task, n in zip(self.tasks, self.split(right), strict=True)])
+
+    def misfit(self, embedded: Tensor, right: Tensor, metric: Tensor) -> tuple[float, Tensor, Tensor]:
+        """As `Codes.misfit`. The gradients are P_t N_t'Q_t - Q_t, added into the task's rows, and N_t P_t'P_t - P_t."""
+        value, toward_embedded, toward_right = 0.0, torch.zeros_like(embedded), []
+        for task, n, q in zip(self.tasks, self.split(right), self.split(metric), strict=True):
+            p = embedded[task.rows]
+            pp, nq = p.T @ p, n.T @ q
+            value += float((pp * nq).sum() / 2 - (p * q).sum())
+            toward_embedded.index_add_(0, task.rows, p @ nq - q)
+            toward_right.append(n @ pp - p)
+        return value, toward_embedded, torch.cat(toward_right)
+
+    def error_gram_times(self, embedded: Tensor, right: Tensor, block: Tensor) -> Tensor:
+        """The sum over tasks of E_t K_t E_t' block, with E_t = P_t N_t' - I."""
+        total = torch.zeros_like(block)
+        for task, n in zip(self.tasks, self.split(right), strict=True):
+            p, z = embedded[task.rows], block[task.rows]
+            through = Gram(task.gram).embed(n @ (p.T @ z) - z)
+            total.index_add_(0, task.rows, p @ (n.T @ through) - through)
+        return total
+
+
+Outputs = Codes | OutputGrams
+
+
+class OutputSubspace:
+    """Finite codes that stand in for the outputs, exactly, for every model whose inputs lie in a given subspace.
+
+    With Z the samples' coordinates in that subspace, task t matters only along the directions Y_t' Z_t.
+    """
+
+    def __init__(self, outputs: Outputs, right: Tensor) -> None:
+        self.outputs = outputs
+        self._spaces: list[Subspace] = []
+        if isinstance(outputs, OutputGrams):
+            self._spaces = [Subspace(Gram(task.gram)) for task in outputs.tasks]
+            for space, n in zip(self._spaces, outputs.split(right), strict=True):
+                space.extend(n)
+
+    def extend(self, image: Tensor) -> Codes:
+        """Cover some more columns of Z, and return the codes."""
+        if isinstance(self.outputs, Codes):
+            return self.outputs
+        blocks = []
+        for space, task in zip(self._spaces, self.outputs.tasks, strict=True):
+            space.extend(image[task.rows])
+            blocks.append(image.new_full((len(image), space.image.shape[1]), torch.nan))
+            blocks[-1][task.rows] = space.image
+        return codes_of(torch.cat(blocks, dim=1))
+
+    def coordinates(self, right: Tensor) -> Tensor:
+        """From a right factor of the outputs to one of the codes."""
+        if isinstance(self.outputs, Codes):
+            return right
+        return torch.cat([s.coordinates(n) for s, n in zip(self._spaces, self.outputs.split(right), strict=True)])
+
+    def lift(self, right: Tensor) -> Tensor:
+        """From a right factor of the codes to one of the outputs."""
+        if isinstance(self.outputs, Codes):
+            return right
+        parts = right.split([space.basis.shape[1] for space in self._spaces])
+        return torch.cat([space.basis @ part for space, part in zip(self._spaces, parts, strict=True)])
+
+
+def _offsets(counts: Tensor) -> Tensor:
+    return torch.nn.functional.pad(counts.cumsum(0), (1, 0))
+
+
+def _sparse(values: Tensor, offsets: Tensor, indices: Tensor, shape: tuple[int, int]) -> Tensor:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
+        return torch.sparse_csr_tensor(offsets, indices, values, shape, check_invariants=False)

@@ -1,0 +1,133 @@
+"""One surrogate problem solved for one value of lam after another, each starting from the last."""
+
+import itertools
+import math
+import warnings
+from collections import deque
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any, Literal
+
+import torch
+from sklearn.exceptions import ConvergenceWarning
+from torch import Tensor
+
+from cross_learning.structured.descent import descent_steps
+from cross_learning.structured.kernels import Features, Gram, Inputs
+from cross_learning.structured.outputs import Codes, OutputGrams, Outputs
+from cross_learning.structured.ridge import RidgeSolver
+from cross_learning.structured.trace_norm import Solution, gradient_norm, subspace_rounds, zero_solution
+
+Solver = Literal["subspace", "descent"]
+
+GRID_POINTS = 20
+CERTIFICATE_SLACK = 1.02  # a solver that stops at a tolerance leaves the certificate a little above 1
+MAX_ITER = {"subspace": 500, "descent": 50_000, "ridge": 500}
+
+
+class RankTooSmallWarning(UserWarning):
+    """The optimum has a higher rank than the solver was allowed."""
+
+
+@dataclass
+class Fit:
+    """The model W = A B' at one lam. Without a `right` factor, `left` is W itself."""
+
+    lam: float
+    left: Tensor
+    right: Tensor | None
+    converged: bool
+    certificate: float = math.nan
+    rank_limited: bool = False
+
+    def warn(self) -> None:
+        """Say so if this is not the optimum."""
+        if self.rank_limited:
+            message = (
+                f"Rank {self.left.shape[1]} is too small at regularization {self.lam:.4g} (certificate "
+                f"{self.certificate:.3g}, at most 1 at the optimum): raise rank or regularization"
+            )
+            warnings.warn(message, RankTooSmallWarning, stacklevel=3)
+        elif not self.converged:
+            message = f"The solver did not converge at regularization {self.lam:.4g}: raise max_iter or tol"
+            warnings.warn(message, ConvergenceWarning, stacklevel=3)
+
+
+class TraceNormPath:
+    def __init__(
+        self, inputs: Inputs, outputs: Outputs, rank: int | None, solver: Solver, tol: float, max_iter: int | None
+    ) -> None:
+        if solver not in ("subspace", "descent"):
+            raise ValueError(f"solver is {solver!r}: choose 'subspace' or 'descent'")
+        if solver == "descent" and rank is None:
+            raise ValueError("The descent solver works at a fixed rank: pass rank, or use solver='subspace'")
+        check_positive(tol=tol)
+        check_counts(rank=rank, max_iter=max_iter)
+        self.inputs, self.outputs, self.rank, self.solver, self.tol = inputs, outputs, rank, solver, tol
+        self.max_iter = max_iter or MAX_ITER[solver]
+        self.solution = zero_solution(inputs, outputs)
+
+    def grid(self) -> list[float]:
+        """Four decades down from the smallest lam at which W = 0."""
+        top = gradient_norm(self.inputs, self.outputs, zero_solution(self.inputs, self.outputs))
+        return _geometric(top, decades=4)
+
+    def solve(self, lam: float) -> Fit:
+        if self.solver == "descent" and self.rank is not None:
+            steps = descent_steps(self.inputs, self.outputs, lam, self.rank, self.tol, self.solution)
+        else:
+            steps = subspace_rounds(self.inputs, self.outputs, lam, self.rank, self.tol, self.solution)
+        found: Solution = deque(itertools.islice(steps, self.max_iter), maxlen=1)[0]
+        if math.isnan(found.certificate):
+            found.certificate = gradient_norm(self.inputs, self.outputs, found) / lam
+        self.solution = found
+        limited = found.converged and found.left.shape[1] == self.rank and found.certificate > CERTIFICATE_SLACK
+        return Fit(lam, found.left, found.right, found.converged, found.certificate, limited)
+
+
+class RidgePath:
+    """With outputs known by their Gram matrices, the left factor is (Kx + lam I)^-1 for each task, side by side."""
+
+    def __init__(self, inputs: Inputs, outputs: Outputs, tol: float, max_iter: int | None) -> None:
+        check_positive(tol=tol)
+        check_counts(max_iter=max_iter)
+        self.inputs, self.outputs, self.tol, self.max_iter = inputs, outputs, tol, max_iter or MAX_ITER["ridge"]
+        self._solver = RidgeSolver(inputs, outputs) if isinstance(outputs, Codes) else None
+
+    def grid(self) -> list[float]:
+        """Eight decades down from the inputs' trace, the same range of models as the trace norm's four."""
+        return _geometric(self.inputs.trace(), decades=8)
+
+    def solve(self, lam: float) -> Fit:
+        if self._solver is not None:
+            left, converged = self._solver.solve(lam, self.tol, self.max_iter)
+            return Fit(lam, left, None, converged)
+        assert isinstance(self.outputs, OutputGrams)
+        return Fit(lam, torch.cat([self._inverse(task.rows, lam) for task in self.outputs.tasks], dim=1), None, True)
+
+    def _inverse(self, rows: Tensor, lam: float) -> Tensor:
+        matrix = self.inputs.matrix
+        seen = matrix[rows]
+        system = seen[:, rows] if isinstance(self.inputs, Gram) else seen.T @ seen
+        system.diagonal().add_(lam)
+        if isinstance(self.inputs, Features):
+            return torch.linalg.solve(system, seen.T)
+        return matrix.new_zeros(len(matrix), len(rows)).index_copy_(0, rows, torch.linalg.inv(system))
+
+
+def check_positive(**values: Any) -> None:
+    for name, value in values.items():
+        if not isinstance(value, Real) or not 0 < float(value) < math.inf:
+            raise ValueError(f"{name} is {value!r}: it must be a finite number above 0")
+
+
+def check_counts(**values: Any) -> None:
+    for name, value in values.items():
+        if value is not None and (not isinstance(value, Integral) or int(value) < 1):
+            raise ValueError(f"{name} is {value!r}: it must be a whole number of at least 1")
+
+
+def _geometric(top: float, decades: int) -> list[float]:
+    if top <= 0:  # constant inputs or outputs: every lam gives W = 0
+        return [1.0]
+    return [top * 10 ** (-decades * point / (GRID_POINTS - 1)) for point in range(GRID_POINTS)]

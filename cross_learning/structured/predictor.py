@@ -1,0 +1,38 @@
+"""A fitted surrogate regression: all that is needed to score new inputs."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cross_learning.structured.kernels import gaussian_kernel
+from cross_learning.structured.losses import StructuredLoss
+
+CHUNK = 2**22  # numbers in the widest intermediate, so that memory does not grow with the number of inputs
+
+
+@dataclass
+class Predictor:
+    """scores(x) = design(x) left right' + offset.
+
+    The design is x itself, or its Gaussian kernel with the `anchors` where there are some. No `right` means identity.
+    """
+
+    left: Tensor
+    right: Tensor | None
+    offset: Tensor
+    anchors: Tensor | None = None
+    gamma: float = 0.0
+
+    def scores(self, inputs: Tensor) -> Iterator[Tensor]:
+        """The estimated codes, some rows at a time."""
+        for chunk in inputs.split(max(1, CHUNK // max(len(self.left), len(self.offset)))):
+            design = chunk if self.anchors is None else gaussian_kernel(chunk, self.anchors, self.gamma)
+            embedded = design @ self.left
+            yield (embedded if self.right is None else embedded @ self.right.T) + self.offset
+
+    def predict(self, inputs: Tensor, loss: StructuredLoss) -> np.ndarray:
+        with torch.no_grad():
+            return np.concatenate([loss.decode(scores) for scores in self.scores(inputs)])

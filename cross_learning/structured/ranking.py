@@ -1,0 +1,157 @@
+"""Ranking items from ratings: the pairwise loss, its codes and decoders, and features made of a user's ratings."""
+
+from typing import Any, Literal, Self
+
+import numpy as np
+import torch
+from sklearn.base import BaseEstimator, TransformerMixin
+from sklearn.utils.validation import check_is_fitted
+from torch import Tensor
+
+from cross_learning.structured.arrays import as_matrix, as_numpy, require_memory
+from cross_learning.structured.feedback_arc_set import best_order
+from cross_learning.structured.losses import StructuredLoss, Surrogate
+from cross_learning.structured.outputs import Codes, PartialCodes, codes_of
+
+# An item's mean is pulled toward the average as if it had this many more ratings there: one rave review is no hit.
+PRIOR_RATINGS = 5.0
+
+
+class PairwiseLoss(StructuredLoss):
+    """The rating gaps of the wrongly ordered pairs, as a share of all of a user's gaps. Chance is 0.5.
+
+    `y` is n x items of ratings, NaN where there is none. A prediction lists all item indices, best first.
+
+    Args:
+        tasks: With "pairs", each pair of items is a task whose target is the rating difference, as in the paper.
+            With "items", a pair's prediction is the difference of two item scores. That has m outputs in place of
+            m (m - 1) / 2, and its preferences have no cycles, so that sorting decodes them exactly.
+        decoder: How pairs become an order: by a minimum "feedback_arc_set", or by sorting their "row_sums".
+    """
+
+    def __init__(
+        self,
+        tasks: Literal["items", "pairs"] = "items",
+        decoder: Literal["feedback_arc_set", "row_sums"] = "feedback_arc_set",
+    ) -> None:
+        if tasks not in ("items", "pairs"):
+            raise ValueError(f"tasks is {tasks!r}: choose 'items' or 'pairs'")
+        if decoder not in ("feedback_arc_set", "row_sums"):
+            raise ValueError(f"decoder is {decoder!r}: choose 'feedback_arc_set' or 'row_sums'")
+        self.tasks, self.decoder = tasks, decoder
+
+    def __repr__(self) -> str:
+        return f"PairwiseLoss(tasks={self.tasks!r}, decoder={self.decoder!r})"
+
+    def check(self, y: Any) -> np.ndarray:
+        return as_numpy(as_matrix(y, "y", missing=True))
+
+    def encode(self, y: np.ndarray, device: torch.device) -> Surrogate:
+        ratings = torch.as_tensor(y, device=device)
+        if not _has_gap(ratings).any():
+            raise ValueError("No row of y holds two different ratings, so there is no order to learn: add ratings")
+        effects = item_effects(ratings)
+        if self.tasks == "items":
+            return Surrogate(codes_of(ratings - effects, contrasts=True), effects)
+        first, second = torch.triu_indices(len(effects), len(effects), 1, device=device)
+        return Surrogate(_pair_codes(ratings - effects, first, second), effects[first] - effects[second])
+
+    def decode(self, scores: Tensor) -> np.ndarray:
+        if self.tasks == "items":
+            return as_numpy(scores.argsort(dim=1, descending=True, stable=True))
+        size = round((1 + (1 + 8 * scores.shape[1]) ** 0.5) / 2)
+        first, second = torch.triu_indices(size, size, 1, device=scores.device)
+        if self.decoder == "row_sums":
+            sums = scores.new_zeros(len(scores), size).index_add_(1, first, scores)
+            return as_numpy(sums.index_add_(1, second, -scores).argsort(dim=1, descending=True, stable=True))
+        margins = scores.new_zeros(len(scores), size, size)
+        margins[:, first, second], margins[:, second, first] = scores, -scores
+        return as_numpy(best_order(margins))
+
+    def __call__(self, predicted: Any, y: Any) -> np.ndarray:
+        ratings, order = as_matrix(y, "y", missing=True), torch.as_tensor(as_numpy(predicted).copy())
+        if order.shape != ratings.shape or (order.sort(1).values != torch.arange(ratings.shape[1])).any():
+            raise ValueError(f"Each prediction must list the indices of all {ratings.shape[1]} items, best first")
+        achieved = _signed_gaps(ratings.gather(1, order.long()))
+        possible = _signed_gaps(ratings.sort(dim=1, descending=True).values)
+        return as_numpy(torch.where(_has_gap(ratings), (1 - achieved / possible) / 2, torch.nan))
+
+
+class RatingFeatures(TransformerMixin, BaseEstimator):
+    """Turns the ratings a user has given (n x m, NaN where there is none) into 2 m + 3 inputs for an estimator.
+
+    They are how far each rating departs from what the item's popularity and the user's generosity predict, which
+    items were rated, and three traits: generosity, the size of those departures, and whether they side with
+    popularity. Multiplying or shifting all ratings changes none of them.
+    """
+
+    def fit(self, X: Any, y: Any = None) -> Self:
+        ratings = as_matrix(X, "X", missing=True)
+        if not _has_gap(ratings).any():
+            raise ValueError("No row of X holds two different ratings, so there is no order to learn: add ratings")
+        effects = item_effects(ratings)
+        level = (ratings - effects).nanmean()
+        self.expected_ = as_numpy(level + effects)
+        self.scale_ = float((ratings - effects - level).square().nanmean().sqrt()) or 1.0
+        return self
+
+    def transform(self, X: Any) -> np.ndarray:
+        check_is_fitted(self)
+        ratings = as_matrix(X, "X", missing=True)
+        if ratings.shape[1] != len(self.expected_):
+            raise ValueError(f"X has {ratings.shape[1]} columns: give one for each of the {len(self.expected_)} items")
+        expected, seen = ratings.new_tensor(self.expected_), ~ratings.isnan()
+        count = seen.sum(1, keepdim=True).to(ratings)
+        departures = (ratings - expected).nan_to_num() / self.scale_
+        # The small constants are imaginary average ratings, which keep a user with few real ones near the average.
+        generosity = departures.sum(1, keepdim=True) / (count + 1)
+        departures = (departures - generosity) * seen
+        spread = ((departures.square().sum(1, keepdim=True) + 2) / (count + 2)).sqrt()
+        popularity = (expected - expected.mean()) / (float(expected.std()) or 1.0)
+        popularity = popularity - (popularity * seen).sum(1, keepdim=True) / count.clamp(min=1)
+        damping = (count + 3).rsqrt()
+        conformity = (departures * popularity).sum(1, keepdim=True) * damping
+        traits = torch.cat([generosity, spread, conformity], dim=1)
+        return as_numpy(torch.cat([departures * damping, 0.5 * damping * seen, 0.3 * traits], dim=1))
+
+
+def item_effects(ratings: Tensor) -> Tensor:
+    """Each item's popularity: its mean rating, once the generosity of the users who rated it is taken out."""
+    seen = (~ratings.isnan()).to(ratings)
+    filled, per_user = ratings.nan_to_num(), seen.sum(1).clamp(min=1)
+    counts = seen.sum(0) + PRIOR_RATINGS
+    user_sums, item_sums = filled.sum(1), filled.sum(0)
+    effects = torch.zeros_like(counts)
+    for _ in range(30):
+        generosity = (user_sums - seen @ effects) / per_user
+        effects = (item_sums - generosity @ seen) / counts
+        effects -= effects.mean()
+    return effects
+
+
+def _has_gap(ratings: Tensor) -> Tensor:
+    return ratings.nan_to_num(-torch.inf).amax(1) > ratings.nan_to_num(torch.inf).amin(1)
+
+
+def _signed_gaps(ratings: Tensor) -> Tensor:
+    """The sum of r_i - r_j over all rated i before j: each rating counts for those after it, against those before."""
+    seen = ~ratings.isnan()
+    weights = seen.sum(1, keepdim=True) + 1 - 2 * seen.cumsum(1)
+    return ((ratings - ratings.nanmean(1, keepdim=True)) * weights).nansum(1)
+
+
+def _pair_codes(ratings: Tensor, first: Tensor, second: Tensor) -> Codes:
+    seen = ~ratings.isnan()
+    counts = seen.sum(1)
+    entries = int((counts * (counts - 1) // 2).sum())
+    what = f"One task for each of {len(first):,} item pairs, with {entries:,} rating differences,"
+    require_memory(12 * entries + 400 * len(first), ratings.device, what, "use tasks='items', or keep fewer items")
+    if seen.all():
+        return Codes(ratings[:, first] - ratings[:, second])
+    found, offset = [], 0
+    for chunk in seen.split(max(1, 2**24 // len(first))):
+        found.append((chunk[:, first] & chunk[:, second]).nonzero() + first.new_tensor([offset, 0]))
+        offset += len(chunk)
+    rows, pairs = torch.cat(found).T.contiguous()
+    differences = ratings[rows, first[pairs]] - ratings[rows, second[pairs]]
+    return PartialCodes(rows, pairs, differences, (len(ratings), len(first)))
