@@ -27,18 +27,21 @@ class PairwiseLoss(StructuredLoss):
             With "items", a pair's prediction is the difference of two item scores. That has m outputs in place of
             m (m - 1) / 2, and its preferences have no cycles, so that sorting decodes them exactly.
         decoder: How pairs become an order: by a minimum "feedback_arc_set", or by sorting their "row_sums".
+        popularity: A score for each item. Only departures from it are regressed, so a strong penalty falls back on
+            its order. By default it is estimated from `y`.
     """
 
     def __init__(
         self,
         tasks: Literal["items", "pairs"] = "items",
         decoder: Literal["feedback_arc_set", "row_sums"] = "feedback_arc_set",
+        popularity: Any = None,
     ) -> None:
         if tasks not in ("items", "pairs"):
             raise ValueError(f"tasks is {tasks!r}: choose 'items' or 'pairs'")
         if decoder not in ("feedback_arc_set", "row_sums"):
             raise ValueError(f"decoder is {decoder!r}: choose 'feedback_arc_set' or 'row_sums'")
-        self.tasks, self.decoder = tasks, decoder
+        self.tasks, self.decoder, self.popularity = tasks, decoder, popularity
 
     def __repr__(self) -> str:
         return f"PairwiseLoss(tasks={self.tasks!r}, decoder={self.decoder!r})"
@@ -48,9 +51,13 @@ class PairwiseLoss(StructuredLoss):
 
     def encode(self, y: np.ndarray, device: torch.device) -> Surrogate:
         ratings = torch.as_tensor(y, device=device)
-        if not _has_gap(ratings).any():
-            raise ValueError("No row of y holds two different ratings, so there is no order to learn: add ratings")
-        effects = item_effects(ratings)
+        _require_gap(ratings, "y")
+        if self.popularity is None:
+            effects = item_effects(ratings)
+        else:
+            effects = as_matrix(as_numpy(self.popularity).reshape(1, -1), "popularity", device)[0]
+            if len(effects) != ratings.shape[1]:
+                raise ValueError(f"popularity has {len(effects)} scores: give one for each of {ratings.shape[1]} items")
         if self.tasks == "items":
             return Surrogate(codes_of(ratings - effects, contrasts=True), effects)
         first, second = torch.triu_indices(len(effects), len(effects), 1, device=device)
@@ -83,24 +90,26 @@ class RatingFeatures(TransformerMixin, BaseEstimator):
     They are how far each rating departs from what the item's popularity and the user's generosity predict, which
     items were rated, and three traits: generosity, the size of those departures, and whether they side with
     popularity. Multiplying or shifting all ratings changes none of them.
+
+    Attributes:
+        popularity_: The rating that an average user gives each item.
     """
 
     def fit(self, X: Any, y: Any = None) -> Self:
         ratings = as_matrix(X, "X", missing=True)
-        if not _has_gap(ratings).any():
-            raise ValueError("No row of X holds two different ratings, so there is no order to learn: add ratings")
+        _require_gap(ratings, "X")
         effects = item_effects(ratings)
         level = (ratings - effects).nanmean()
-        self.expected_ = as_numpy(level + effects)
+        self.popularity_ = as_numpy(level + effects)
         self.scale_ = float((ratings - effects - level).square().nanmean().sqrt()) or 1.0
         return self
 
     def transform(self, X: Any) -> np.ndarray:
         check_is_fitted(self)
         ratings = as_matrix(X, "X", missing=True)
-        if ratings.shape[1] != len(self.expected_):
-            raise ValueError(f"X has {ratings.shape[1]} columns: give one for each of the {len(self.expected_)} items")
-        expected, seen = ratings.new_tensor(self.expected_), ~ratings.isnan()
+        if ratings.shape[1] != len(self.popularity_):
+            raise ValueError(f"X has {ratings.shape[1]} columns: give one for each of the {len(self.popularity_)} items")
+        expected, seen = ratings.new_tensor(self.popularity_), ~ratings.isnan()
         count = seen.sum(1, keepdim=True).to(ratings)
         departures = (ratings - expected).nan_to_num() / self.scale_
         # The small constants are imaginary average ratings, which keep a user with few real ones near the average.
@@ -131,6 +140,11 @@ def item_effects(ratings: Tensor) -> Tensor:
 
 def _has_gap(ratings: Tensor) -> Tensor:
     return ratings.nan_to_num(-torch.inf).amax(1) > ratings.nan_to_num(torch.inf).amin(1)
+
+
+def _require_gap(ratings: Tensor, name: str) -> None:
+    if not _has_gap(ratings).any():
+        raise ValueError(f"No row of {name} holds two different ratings, so there is no order to learn: add ratings")
 
 
 def _signed_gaps(ratings: Tensor) -> Tensor:

@@ -1,0 +1,206 @@
+"""Ratings, split by user so that validation and test measure how well a model ranks for someone it has never met."""
+
+import functools
+import hashlib
+import math
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from lightning.pytorch import LightningDataModule
+
+from datamodules.archives import unpack
+from datamodules.errors import DataError
+from datamodules.ratings_files import Format, Ratings, find_ratings, read_ratings
+
+Batch = dict[str, Any]
+
+STAGES = ("train", "val", "test")
+ENOUGH_USERS = 10_000  # fewer training users are halved several times, to make as many examples as these would
+MAX_HALVINGS = 16
+MAX_CELLS = 10**8  # examples times items; fitting takes about 100 bytes for each
+BATCH_CELLS = 2**22
+
+
+class RatingsDataModule(LightningDataModule):
+    """Users' ratings of items. Each user's ratings are halved at random into `known` inputs and `held_out` targets.
+
+    Args:
+        root: A ratings file, or a folder or zip file that holds one.
+        format: By default, told from the file's name and first line.
+        user_column: Heading in a plain CSV.
+        item_column: Heading in a plain CSV.
+        rating_column: Heading in a plain CSV. Higher is better.
+        decimal: The decimal mark, where the file leaves it in doubt.
+        encoding: By default Unicode, or else Windows-1252.
+        max_items: Keep the items that most training users have rated.
+        max_users: Train on at most this many users, and validate on at most as many. The test users stay the same.
+        split_seed: Seed of the split and of the halves.
+        val_fraction: Share of all users on whom the regularization is chosen.
+        test_fraction: Share of all users who are held out for testing.
+        halvings: How often each training and validation user is halved; either half is the input once. By default
+            once from 10,000 training users, and up to 16 times for fewer.
+    """
+
+    def __init__(
+        self,
+        root: str | Path | None = None,
+        format: Format | None = None,
+        user_column: str = "user",
+        item_column: str = "item",
+        rating_column: str = "rating",
+        decimal: str | None = None,
+        encoding: str | None = None,
+        max_items: int | None = None,
+        max_users: int | None = None,
+        split_seed: int = 0,
+        val_fraction: float = 0.2,
+        test_fraction: float = 0.3,
+        halvings: int | None = None,
+    ) -> None:
+        super().__init__()
+        self.save_hyperparameters(logger=False)
+        if root is None:
+            raise DataError("No ratings were named. Give --data.root a ratings file, or the folder that holds it.")
+        self.hparams["root"] = str(Path(root).expanduser().resolve())  # a checkpoint may be used from elsewhere
+        for name, least in {"max_items": 2, "max_users": 1, "split_seed": 0, "halvings": 1}.items():
+            if self.hparams[name] is not None and self.hparams[name] < least:
+                raise DataError(f"{name} is {self.hparams[name]}. Give {least} or more.")
+        if not (val_fraction >= 0 and test_fraction >= 0 and val_fraction + test_fraction < 1):
+            raise DataError(
+                f"val_fraction is {val_fraction} and test_fraction {test_fraction}. Give shares that sum to below 1."
+            )
+        if decimal not in (None, ".", ","):
+            raise DataError(f"decimal is {decimal!r}. Give '.' or ','.")
+
+    @functools.cached_property
+    def ratings(self) -> Ratings:
+        """All that the file holds."""
+        options, root = self.hparams, Path(self.hparams["root"])
+        columns = [options["user_column"], options["item_column"], options["rating_column"]]
+        with tempfile.TemporaryDirectory() as scratch:
+            if root.suffix.lower() == ".zip" and root.is_file():
+                root = unpack(root, Path(scratch))
+            try:
+                path = find_ratings(root)
+                return read_ratings(path, options["format"], columns, options["decimal"], options["encoding"])
+            except DataError as error:  # name the zip file rather than its temporary copy
+                raise DataError(str(error).replace(str(root), options["root"])) from error
+
+    @functools.cached_property
+    def _members(self) -> dict[str, np.ndarray]:
+        """Each stage's users. A user's place follows from the seed and the name, whatever the order of the file."""
+        users, options = self.ratings.users, self.hparams
+        order = np.argsort([_fingerprint(f"{options['split_seed']}:{user}".encode()) for user in users])
+        val, test = (math.ceil(round(options[f"{stage}_fraction"] * len(users), 6)) for stage in STAGES[1:])
+        if val + test >= len(users):
+            raise DataError(f"{options['root']} has {len(users)} users, which leaves none to train on. Add more.")
+        train, validation, held_out = np.split(order, [len(users) - val - test, len(users) - test])
+        return {"train": train[: options["max_users"]], "val": validation[: options["max_users"]], "test": held_out}
+
+    @functools.cached_property
+    def items(self) -> list[str]:
+        """The columns of every batch: the items that training users have rated. A loaded model sets its own."""
+        ratings = self.ratings
+        counts = np.bincount(ratings.columns[np.isin(ratings.rows, self._members["train"])])
+        kept = np.argsort(-counts, kind="stable")[: self.hparams["max_items"]]
+        if np.count_nonzero(counts) < 2:
+            raise DataError(f"The training users of {self.hparams['root']} rate fewer than 2 items. Add ratings.")
+        return [ratings.items[item] for item in np.sort(kept[counts[kept] > 0])]
+
+    @property
+    def titles(self) -> list[str]:
+        """What the items are called, or empty strings where the data does not say."""
+        return [self.ratings.titles.get(item, "") for item in self.items]
+
+    def user_ids(self, stage: str) -> torch.Tensor:
+        """Fingerprints by which a checkpoint knows a stage's users again.
+
+        Users who are only numbered get a second one, of their ratings, since removing a row renumbers them.
+        """
+        ratings, members = self.ratings, self._members[stage]
+        ids = [_fingerprint(ratings.users[user].encode()) for user in members]
+        if ratings.numbered:
+            ids += [_fingerprint(row.tobytes()) for row in ratings.matrix(members, ratings.items)]
+        return torch.tensor(ids, dtype=torch.int64)
+
+    def _examples(self, stage: str) -> Batch:
+        """Both directions of every halving of a stage's users, one block of all users after another."""
+        members = self._members[stage]
+        halvings = self.hparams["halvings"] or min(MAX_HALVINGS, math.ceil(ENOUGH_USERS / len(self._members["train"])))
+        if self.hparams["halvings"] is None:
+            halvings = max(1, min(halvings, MAX_CELLS // (8 * len(self._members["train"]) * len(self.items))))
+        if 2 * halvings * len(members) * len(self.items) > MAX_CELLS:
+            raise DataError(
+                f"{2 * halvings * len(members):,} examples of {len(self.items):,} items are over the limit of "
+                f"{MAX_CELLS:,} cells. Lower --data.max_items, --data.max_users or --data.halvings."
+            )
+        matrix, random = self.ratings.matrix(members, self.items), self._random(stage)
+        first, second = zip(*(halve(matrix, random) for _ in range(halvings)), strict=True)
+        return {
+            "ratings": torch.from_numpy(matrix),
+            "known": torch.from_numpy(np.concatenate(first + second)),
+            "held_out": torch.from_numpy(np.concatenate(second + first)),
+        }
+
+    def _random(self, stage: str) -> np.random.Generator:
+        return np.random.default_rng([self.hparams["split_seed"], STAGES.index(stage)])
+
+    def _chunks(self, users: np.ndarray) -> Iterator[tuple[list[str], np.ndarray]]:
+        size = max(1, BATCH_CELLS // len(self.items))
+        for start in range(0, len(users), size):
+            chunk = users[start : start + size]
+            yield [self.ratings.users[user] for user in chunk], self.ratings.matrix(chunk, self.items)
+
+    def _scored(self, stage: str) -> "Batches":
+        random, batches = self._random(stage), []
+        for users, matrix in self._chunks(self._members[stage]):
+            known, held_out = map(torch.from_numpy, halve(matrix, random))
+            batches.append({"users": users, "known": known, "held_out": held_out})
+        return Batches(batches)
+
+    def train_dataloader(self) -> "Batches":
+        """One batch: the solver needs all examples at once, and the validation users to choose its regularization."""
+        validation = self._examples("val") if len(self._members["val"]) else None
+        return Batches([self._examples("train") | {"validation": validation}])
+
+    def val_dataloader(self) -> "Batches":
+        return self._scored("val")
+
+    def test_dataloader(self) -> "Batches":
+        if not len(self._members["test"]):
+            raise DataError("There are no test users. Raise --data.test_fraction and fit again.")
+        return self._scored("test")
+
+    def predict_dataloader(self) -> Iterator[Batch]:
+        """Every user of the file, with all of their ratings known."""
+        for users, matrix in self._chunks(np.arange(len(self.ratings.users))):
+            yield {"users": users, "known": torch.from_numpy(matrix)}
+
+
+class Batches:
+    """Ready batches. Lightning would take a plain list for a list of loaders."""
+
+    def __init__(self, batches: Sequence[Batch]) -> None:
+        self._batches = batches
+
+    def __len__(self) -> int:
+        return len(self._batches)
+
+    def __iter__(self) -> Iterator[Batch]:
+        return iter(self._batches)
+
+
+def halve(ratings: np.ndarray, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    """Deal each row's ratings into two matrices. The second gets the odd one."""
+    rated = ~np.isnan(ratings)
+    place = np.where(rated, random.random(ratings.shape), np.inf).argsort(1).argsort(1)
+    first = place < rated.sum(1, keepdims=True) // 2
+    return np.where(first, ratings, np.nan), np.where(first, np.nan, ratings)
+
+
+def _fingerprint(content: bytes) -> int:
+    return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest(), "big", signed=True)
