@@ -127,7 +127,9 @@ def _jester(path: Path, decimal: str | None, encoding: str | None) -> Ratings:
     count, *jokes = table.columns
     _checked(table, count, decimal, lambda n: np.isin(n, range(len(jokes) + 1)), "the number of jokes rated")
     expected = "from -10 to 10, or 99 for unrated"
-    matrix = np.column_stack([_checked(table, j, decimal, lambda r: (abs(r) <= 10) | (r == 99), expected) for j in jokes])
+    matrix = np.column_stack(
+        [_checked(table, j, decimal, lambda r: (abs(r) <= 10) | (r == 99), expected) for j in jokes]
+    )
     return _from_matrix(path, matrix, matrix != 99, first_item=1)
 
 

@@ -7,7 +7,7 @@ margin that it reverses, so the best order is the one with the largest sum of ma
 import torch
 from torch import Tensor
 
-EXACT_ITEMS = 12  # the exact search takes 2^m m steps for each graph
+EXACT_ITEMS = 10  # the exact search takes 2^m m steps for each graph
 
 
 def best_order(margins: Tensor) -> Tensor:

@@ -82,10 +82,14 @@ class Subspace:
 
     @classmethod
     def whole(cls, inputs: Inputs) -> "Subspace":
-        """The span of all the samples."""
+        """A subspace that holds all the samples."""
         space = cls(inputs)
-        space.basis = inputs.spectrum()[1]
-        space.image = inputs.embed(space.basis)
+        rows, columns = inputs.matrix.shape
+        if columns < rows:
+            space.basis, space.image = torch.eye(columns).to(inputs.matrix), inputs.matrix
+        else:
+            space.basis = inputs.spectrum()[1]
+            space.image = inputs.embed(space.basis)
         return space
 
     def coordinates(self, left: Tensor) -> Tensor:

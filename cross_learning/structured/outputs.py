@@ -14,7 +14,7 @@ from torch import Tensor
 from cross_learning.structured.kernels import Gram, Subspace
 
 # Above this share of seen entries, a dense matrix product is faster than a sparse one.
-DENSE_SHARE = 0.04
+DENSE_SHARE = 0.1
 
 
 class Codes:

@@ -21,7 +21,6 @@ from cross_learning.structured.trace_norm import Solution, gradient_norm, subspa
 Solver = Literal["subspace", "descent"]
 
 GRID_POINTS = 20
-CERTIFICATE_SLACK = 1.02  # a solver that stops at a tolerance leaves the certificate a little above 1
 MAX_ITER = {"subspace": 500, "descent": 50_000, "ridge": 500}
 
 
@@ -81,7 +80,9 @@ class TraceNormPath:
         if math.isnan(found.certificate):
             found.certificate = gradient_norm(self.inputs, self.outputs, found) / lam
         self.solution = found
-        limited = found.converged and found.left.shape[1] == self.rank and found.certificate > CERTIFICATE_SLACK
+        # The objective's error is quadratic in the gradient's, so a solver that stops at tol leaves about its root.
+        slack = max(0.01, 3 * self.tol**0.5)
+        limited = found.converged and found.left.shape[1] == self.rank and found.certificate > 1 + slack
         return Fit(lam, found.left, found.right, found.converged, found.certificate, limited)
 
 

@@ -108,7 +108,9 @@ class RatingFeatures(TransformerMixin, BaseEstimator):
         check_is_fitted(self)
         ratings = as_matrix(X, "X", missing=True)
         if ratings.shape[1] != len(self.popularity_):
-            raise ValueError(f"X has {ratings.shape[1]} columns: give one for each of the {len(self.popularity_)} items")
+            raise ValueError(
+                f"X has {ratings.shape[1]} columns: give one for each of the {len(self.popularity_)} items"
+            )
         expected, seen = ratings.new_tensor(self.popularity_), ~ratings.isnan()
         count = seen.sum(1, keepdim=True).to(ratings)
         departures = (ratings - expected).nan_to_num() / self.scale_
