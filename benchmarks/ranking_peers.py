@@ -69,14 +69,17 @@ def matrix_factorisation(split):
     def rank(items, lam, known, wanted):
         return np.argsort(-(centre + scale * users_of(known, items, lam)[:, 1:] @ items.T))
 
-    for width, lam in itertools.product((8, 16, 32), (5.0, 8.0, 13.0, 20.0, 32.0)):
+    departures = (split.ratings - centre) / scale
+    seen = np.maximum((~np.isnan(departures)).sum(1, keepdims=True), 1)
+    lam_max = np.linalg.norm(np.nan_to_num(departures - np.nansum(departures, 1, keepdims=True) / seen), 2)
+    for width, lam in itertools.product((8, 16, 32), lam_max * np.geomspace(0.1, 0.55, 5)):
         items = np.random.default_rng(split.seed).normal(size=(len(centre), width))
         for _ in range(10):
             users = users_of(split.ratings, items, lam)
-            items = ridge(((split.ratings - centre) / scale - users[:, :1]).T, users[:, 1:], [lam] * width)
+            items = ridge((departures - users[:, :1]).T, users[:, 1:], [lam] * width)
             # Balancing the two factors' norms leaves their product alone, and saves many slow sweeps.
             items *= ((users[:, 1:] ** 2).sum(0) / np.maximum((items**2).sum(0), 1e-12)) ** 0.25
-        yield f"rank {width}, lambda {lam:g}", functools.partial(rank, items, lam)
+        yield f"rank {width}, lambda {lam / lam_max:.2f} of the largest", functools.partial(rank, items, lam)
 
 
 class ItemTable:

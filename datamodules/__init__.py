@@ -5,6 +5,7 @@ from datamodules.digits import RotatedDigitsDataModule
 from datamodules.errors import DataError
 from datamodules.images import DomainFolderDataModule
 from datamodules.office_home import OfficeHomeDataModule
+from datamodules.ratings import RatingsDataModule
 from datamodules.synthetic import SyntheticRegressionDataModule
 from datamodules.tables import TableDataModule
 
@@ -13,6 +14,7 @@ __all__ = [
     "DomainDataModule",
     "DomainFolderDataModule",
     "OfficeHomeDataModule",
+    "RatingsDataModule",
     "RotatedDigitsDataModule",
     "SyntheticRegressionDataModule",
     "TableDataModule",

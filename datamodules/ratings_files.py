@@ -14,6 +14,7 @@ import numpy as np
 
 from datamodules.delimited import Table, decode, is_number, read_table
 from datamodules.errors import DataError, some
+from datamodules.names import index_names
 
 Format = Literal["csv", "movielens", "jester", "sushi_scores", "sushi_orders"]
 
@@ -176,9 +177,9 @@ _READERS: dict[str, Callable[[Path, str | None, str | None], Ratings]] = {
 
 
 def _records(path: Path, encoding: str | None) -> list[tuple[int, list[str]]]:
-    """The numbered lines of a file without a header, from the first that starts with a number."""
+    """The numbered lines of a file without a header, from the first row of numbers on."""
     lines = list(enumerate(decode(path, encoding).splitlines(), start=1))
-    start = next((i for i, (_, line) in enumerate(lines) if re.match(r"""[\s"',;|]*[-\u2212]?[0-9]""", line)), None)
+    start = next((i for i, (_, line) in enumerate(lines) if _mostly_numbers(re.split(r'[\s",;|]+', line))), None)
     if start is None:
         raise DataError(f"{path} holds no row of numbers. Check the file, or set format.")
     delimiter = next((mark for mark in ";\t|," if mark in lines[start][1].strip()), " ")
@@ -190,6 +191,11 @@ def _records(path: Path, encoding: str | None) -> list[tuple[int, list[str]]]:
             raise DataError(f"{path}, line {number}: {error}. Correct or remove the row.") from error
         records.append((number, [cell.strip() for cell in cells]))
     return records
+
+
+def _mostly_numbers(cells: list[str]) -> bool:
+    """Tells a row of data, even a damaged one, from the titles and headings that may stand above it."""
+    return 2 * sum(map(is_number, cells)) > sum(map(bool, cells))
 
 
 def _sheet(path: Path) -> list[tuple[int, list[str]]]:
@@ -213,7 +219,7 @@ def _table(path: Path, records: Iterable[tuple[int, list[str]]], columns: list[s
     for line, cells in records:
         while cells and not cells[-1]:
             cells.pop()
-        if cells and (table.rows or any(map(is_number, cells))):
+        if cells and (table.rows or _mostly_numbers(cells)):
             table.rows.append(cells)
             table.lines.append(line)
     if not table.rows:
@@ -259,9 +265,10 @@ def _from_triples(table: Table, names: Sequence[str], values: np.ndarray) -> Rat
 
 
 def _index(cells: list[str]) -> tuple[list[str], np.ndarray]:
-    """The distinct ids, numbers first and in order. Unlike class names they keep their case, as generated ids do."""
+    """The distinct ids, in natural order. Unlike class names they keep their case, as generated ids do."""
     spelling = {cell: unicodedata.normalize("NFC", cell) for cell in set(cells)}
-    ids = sorted(set(spelling.values()), key=lambda name: (len(name) if name.isdigit() else np.inf, name))
+    distinct = list(set(spelling.values()))
+    ids = [name for _, name in sorted(zip(index_names(distinct)[1], distinct, strict=True))]
     place = {name: index for index, name in enumerate(ids)}
     return ids, np.array([place[spelling[cell]] for cell in cells], dtype=np.int64)
 

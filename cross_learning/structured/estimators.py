@@ -16,7 +16,7 @@ from cross_learning.structured.arrays import as_matrix, as_numpy, require_memory
 from cross_learning.structured.kernels import Features, Gram, Inputs, center_gram_, check_gram, gaussian_kernel
 from cross_learning.structured.losses import StructuredLoss, ZeroOneLoss
 from cross_learning.structured.outputs import Outputs
-from cross_learning.structured.path import Fit, RidgePath, Solver, TraceNormPath, check_positive
+from cross_learning.structured.path import Fit, RidgePath, Solver, TraceNormPath, check_positive, check_solver
 from cross_learning.structured.predictor import Predictor
 
 Kernel = Literal["linear", "gaussian", "precomputed"]
@@ -54,8 +54,9 @@ class SurrogateEstimator(BaseEstimator, ABC):
         If there is a choice to make but no `validation`, a random fifth of the samples makes it, and the model is
         then fitted again on all of them.
         """
-        loss = self._checked_loss()
-        values = self._checked_regularization()
+        self.check_options()
+        loss = copy.copy(self.loss or ZeroOneLoss())
+        values = None if self.regularization is None else np.unique(self.regularization).astype(float)[::-1].tolist()
         X, y = _samples(X, y, loss, self.device or (X.device if isinstance(X, Tensor) else "cpu"))
         if self.kernel == "precomputed":
             check_gram(X, "With kernel='precomputed', X")
@@ -99,7 +100,13 @@ class SurrogateEstimator(BaseEstimator, ABC):
         return tags
 
     def _select(
-        self, X: Tensor, y: np.ndarray, held_x: Tensor, held_y: np.ndarray, loss: StructuredLoss, values: Any
+        self,
+        X: Tensor,
+        y: np.ndarray,
+        held_x: Tensor,
+        held_y: np.ndarray,
+        loss: StructuredLoss,
+        values: list[float] | None,
     ) -> tuple[Fit, Predictor]:
         least, worse = np.inf, 0
         for fit, predictor in self._fits(X, y, loss, values):
@@ -165,25 +172,21 @@ class SurrogateEstimator(BaseEstimator, ABC):
             X = X[:, kept]
         return X[kept], y[kept], X[held], y[held]
 
-    def _checked_loss(self) -> StructuredLoss:
+    def check_options(self) -> None:
+        """Raise ValueError for an option that `fit` could not use."""
         if self.kernel not in ("linear", "gaussian", "precomputed"):
             raise ValueError(f"kernel is {self.kernel!r}: choose 'linear', 'gaussian' or 'precomputed'")
-        if self.gamma is not None:
-            check_positive(gamma=self.gamma)
         if self.loss is not None and not isinstance(self.loss, StructuredLoss):
             raise ValueError(
                 f"loss is {self.loss!r}: pass ZeroOneLoss(), HammingLoss(), F1Loss(), PairwiseLoss() "
                 "or CandidateLoss(function)"
             )
-        return copy.copy(self.loss or ZeroOneLoss())
-
-    def _checked_regularization(self) -> list[float] | None:
-        if self.regularization is None:
-            return None
-        values = np.ravel(self.regularization).tolist()
-        for value in values or [self.regularization]:
-            check_positive(regularization=value)
-        return sorted(map(float, set(values)), reverse=True)
+        if self.gamma is not None:
+            check_positive(gamma=self.gamma)
+        if self.regularization is not None:
+            for value in np.ravel(self.regularization).tolist() or [self.regularization]:
+                check_positive(regularization=value)
+        check_solver(self.tol, self.max_iter)
 
     def _checked_inputs(self, X: Any) -> Tensor:
         check_is_fitted(self, "predictor_")
@@ -245,6 +248,10 @@ class TraceNormEstimator(SurrogateEstimator):
     ) -> None:
         super().__init__(loss, kernel=kernel, gamma=gamma, regularization=regularization, tol=tol, max_iter=max_iter)
         self.rank, self.solver, self.device, self.random_state = rank, solver, device, random_state
+
+    def check_options(self) -> None:
+        super().check_options()
+        check_solver(self.tol, self.max_iter, self.rank, self.solver)
 
     def _path(self, inputs: Inputs, outputs: Outputs) -> TraceNormPath:
         return TraceNormPath(inputs, outputs, self.rank, self.solver, self.tol, self.max_iter)

@@ -186,9 +186,7 @@ def _label_matrix(y: Any, missing: bool) -> np.ndarray:
     allowed = (labels == 0) | (labels == 1) | (np.isnan(labels) & missing)
     if not allowed.all():
         row, column = np.argwhere(~allowed)[0]
-        raise ValueError(
-            f"y[{row}, {column}] is {labels[row, column]}: labels are 0 or 1, and only HammingLoss takes NaN for unknown"
-        )
+        raise ValueError(f"y[{row}, {column}] is {labels[row, column]}: labels are 0 or 1; only HammingLoss takes NaN")
     return labels
 
 

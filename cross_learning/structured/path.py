@@ -53,15 +53,11 @@ class Fit:
 
 
 class TraceNormPath:
+    """Both trace-norm solvers, run until they converge or reach `max_iter`."""
+
     def __init__(
         self, inputs: Inputs, outputs: Outputs, rank: int | None, solver: Solver, tol: float, max_iter: int | None
     ) -> None:
-        if solver not in ("subspace", "descent"):
-            raise ValueError(f"solver is {solver!r}: choose 'subspace' or 'descent'")
-        if solver == "descent" and rank is None:
-            raise ValueError("The descent solver works at a fixed rank: pass rank, or use solver='subspace'")
-        check_positive(tol=tol)
-        check_counts(rank=rank, max_iter=max_iter)
         self.inputs, self.outputs, self.rank, self.solver, self.tol = inputs, outputs, rank, solver, tol
         self.max_iter = max_iter or MAX_ITER[solver]
         self.solution = zero_solution(inputs, outputs)
@@ -90,8 +86,6 @@ class RidgePath:
     """With outputs known by their Gram matrices, the left factor is (Kx + lam I)^-1 for each task, side by side."""
 
     def __init__(self, inputs: Inputs, outputs: Outputs, tol: float, max_iter: int | None) -> None:
-        check_positive(tol=tol)
-        check_counts(max_iter=max_iter)
         self.inputs, self.outputs, self.tol, self.max_iter = inputs, outputs, tol, max_iter or MAX_ITER["ridge"]
         self._solver = RidgeSolver(inputs, outputs) if isinstance(outputs, Codes) else None
 
@@ -122,9 +116,14 @@ def check_positive(**values: Any) -> None:
             raise ValueError(f"{name} is {value!r}: it must be a finite number above 0")
 
 
-def check_counts(**values: Any) -> None:
-    for name, value in values.items():
-        if value is not None and (not isinstance(value, Integral) or int(value) < 1):
+def check_solver(tol: float, max_iter: int | None, rank: int | None = None, solver: Solver = "subspace") -> None:
+    if solver not in ("subspace", "descent"):
+        raise ValueError(f"solver is {solver!r}: choose 'subspace' or 'descent'")
+    if solver == "descent" and rank is None:
+        raise ValueError("The descent solver works at a fixed rank: pass rank, or use the subspace solver")
+    check_positive(tol=tol)
+    for name, value in {"rank": rank, "max_iter": max_iter}.items():
+        if value is not None and (not isinstance(value, Integral) or value < 1):
             raise ValueError(f"{name} is {value!r}: it must be a whole number of at least 1")
 
 

@@ -1,7 +1,7 @@
 """A fitted surrogate regression: all that is needed to score new inputs."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -26,6 +26,9 @@ class Predictor:
     anchors: Tensor | None = None
     gamma: float = 0.0
 
+    def to(self, device: torch.device) -> "Predictor":
+        return replace(self, **{name: value.to(device) for name, value in vars(self).items() if torch.is_tensor(value)})
+
     def scores(self, inputs: Tensor) -> Iterator[Tensor]:
         """The estimated codes, some rows at a time."""
         for chunk in inputs.split(max(1, CHUNK // max(len(self.left), len(self.offset)))):
@@ -34,5 +37,4 @@ class Predictor:
             yield (embedded if self.right is None else embedded @ self.right.T) + self.offset
 
     def predict(self, inputs: Tensor, loss: StructuredLoss) -> np.ndarray:
-        with torch.no_grad():
-            return np.concatenate([loss.decode(scores) for scores in self.scores(inputs)])
+        return np.concatenate([loss.decode(scores) for scores in self.scores(inputs)])

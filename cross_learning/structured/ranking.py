@@ -81,7 +81,7 @@ class PairwiseLoss(StructuredLoss):
             raise ValueError(f"Each prediction must list the indices of all {ratings.shape[1]} items, best first")
         achieved = _signed_gaps(ratings.gather(1, order.long()))
         possible = _signed_gaps(ratings.sort(dim=1, descending=True).values)
-        return as_numpy(torch.where(_has_gap(ratings), (1 - achieved / possible) / 2, torch.nan))
+        return as_numpy(torch.where(has_gap(ratings), (1 - achieved / possible) / 2, torch.nan))
 
 
 class RatingFeatures(TransformerMixin, BaseEstimator):
@@ -140,12 +140,13 @@ def item_effects(ratings: Tensor) -> Tensor:
     return effects
 
 
-def _has_gap(ratings: Tensor) -> Tensor:
+def has_gap(ratings: Tensor) -> Tensor:
+    """Whether each row holds two different ratings, and so can be ordered wrongly."""
     return ratings.nan_to_num(-torch.inf).amax(1) > ratings.nan_to_num(torch.inf).amin(1)
 
 
 def _require_gap(ratings: Tensor, name: str) -> None:
-    if not _has_gap(ratings).any():
+    if not has_gap(ratings).any():
         raise ValueError(f"No row of {name} holds two different ratings, so there is no order to learn: add ratings")
 
 

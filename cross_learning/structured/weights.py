@@ -10,7 +10,7 @@ from torch import Tensor
 from cross_learning.structured.arrays import as_matrix, as_numpy, require_memory
 from cross_learning.structured.kernels import Gram, check_gram
 from cross_learning.structured.outputs import OutputGrams, Task
-from cross_learning.structured.path import RidgePath, Solver, TraceNormPath, check_positive
+from cross_learning.structured.path import RidgePath, Solver, TraceNormPath, check_positive, check_solver
 
 
 @dataclass
@@ -51,6 +51,7 @@ def fit_weights(
         penalty, rank, solver, tol, max_iter: As in `TraceNormEstimator`; ridge uses none of the last four.
     """
     check_positive(regularization=regularization)
+    check_solver(tol, max_iter, rank, solver)
     if penalty not in ("trace_norm", "ridge"):
         raise ValueError(f"penalty is {penalty!r}: choose 'trace_norm' or 'ridge'")
     device = input_gram.device if isinstance(input_gram, Tensor) else torch.device("cpu")
