@@ -2,8 +2,10 @@
 
 import csv
 import io
+import itertools
 import re
 import unicodedata
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -253,7 +255,7 @@ def _from_matrix(path: Path, matrix: np.ndarray, rated: np.ndarray, first_item: 
 
 def _from_triples(table: Table, names: Sequence[str], values: np.ndarray) -> Ratings:
     """A row without a rating is passed over, and one that repeats another counts once."""
-    (users, rows), (items, columns) = _index(table.text(names[0])), _index(table.text(names[1]))
+    (users, rows), (items, columns) = _index(table, names[0]), _index(table, names[1])
     rated = np.flatnonzero(~np.isnan(values))
     _, first, group = np.unique((rows * len(items) + columns)[rated], return_index=True, return_inverse=True)
     kept = rated[first]
@@ -264,13 +266,17 @@ def _from_triples(table: Table, names: Sequence[str], values: np.ndarray) -> Rat
     return Ratings(table.path, users, items, rows[kept], columns[kept], values[kept])
 
 
-def _index(cells: list[str]) -> tuple[list[str], np.ndarray]:
-    """The distinct ids, in natural order. Unlike class names they keep their case, as generated ids do."""
-    spelling = {cell: unicodedata.normalize("NFC", cell) for cell in set(cells)}
+def _index(table: Table, column: str) -> tuple[list[str], np.ndarray]:
+    """The distinct ids in natural order. Unlike class names they keep their case, since generated ids depend on it."""
+    cells = table.text(column)
+    spelling = {cell: " ".join(unicodedata.normalize("NFC", cell).split()) for cell in set(cells)}
     distinct = list(set(spelling.values()))
-    ids = [name for _, name in sorted(zip(index_names(distinct)[1], distinct, strict=True))]
-    place = {name: index for index, name in enumerate(ids)}
-    return ids, np.array([place[spelling[cell]] for cell in cells], dtype=np.int64)
+    ordered = sorted(zip(index_names(distinct)[1], distinct, strict=True))
+    if alike := next(((a, b) for (i, a), (j, b) in itertools.pairwise(ordered) if i == j), None):
+        message = f"{table.path}: {some(alike)} in {column!r} count as two. If they are one, spell them alike."
+        warnings.warn(message, stacklevel=1)
+    place = {name: index for index, (_, name) in enumerate(ordered)}
+    return list(place), np.array([place[spelling[cell]] for cell in cells], dtype=np.int64)
 
 
 def _titles(path: Path, delimiter: str) -> dict[str, str]:

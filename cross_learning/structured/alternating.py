@@ -16,6 +16,10 @@ from cross_learning.structured.outputs import Codes, PartialCodes
 class AlternatingRidge:
     """The state of one such problem, from the starting point `left @ right.T`."""
 
+    u: Tensor
+    sigma: Tensor
+    v: Tensor
+
     def __init__(self, features: Tensor, codes: Codes, lam: float, left: Tensor, right: Tensor) -> None:
         self.lam = lam
         self.spectrum, self.eigenvectors = positive_eigenpairs(features.T @ features)

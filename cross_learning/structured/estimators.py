@@ -16,7 +16,15 @@ from cross_learning.structured.arrays import as_matrix, as_numpy, require_memory
 from cross_learning.structured.kernels import Features, Gram, Inputs, center_gram_, check_gram, gaussian_kernel
 from cross_learning.structured.losses import StructuredLoss, ZeroOneLoss
 from cross_learning.structured.outputs import Outputs
-from cross_learning.structured.path import Fit, RidgePath, Solver, TraceNormPath, check_positive, check_solver
+from cross_learning.structured.path import (
+    GRID_POINTS,
+    Fit,
+    RidgePath,
+    Solver,
+    TraceNormPath,
+    check_positive,
+    check_solver,
+)
 from cross_learning.structured.predictor import Predictor
 
 Kernel = Literal["linear", "gaussian", "precomputed"]
@@ -108,7 +116,7 @@ class SurrogateEstimator(BaseEstimator, ABC):
         loss: StructuredLoss,
         values: list[float] | None,
     ) -> tuple[Fit, Predictor]:
-        least, worse = np.inf, 0
+        least = np.inf
         for fit, predictor in self._fits(X, y, loss, values):
             held_loss = _mean_loss(loss(predictor.predict(held_x, loss), held_y))
             self.path_.append(
@@ -121,10 +129,7 @@ class SurrogateEstimator(BaseEstimator, ABC):
             )
             if held_loss < least:
                 least, best = held_loss, (fit, predictor)
-            # While the best is still the first, nearly constant model, a worse loss is noise rather than overfitting.
-            worse = worse + 1 if held_loss > least else 0
-            started = least < self.path_[0]["validation_loss"]
-            if values is None and (least == 0 or worse >= (PATIENCE if started else 2 * PATIENCE)):
+            if values is None and _far_enough([point["validation_loss"] for point in self.path_]):
                 break
         return best
 
@@ -255,6 +260,16 @@ class TraceNormEstimator(SurrogateEstimator):
 
     def _path(self, inputs: Inputs, outputs: Outputs) -> TraceNormPath:
         return TraceNormPath(inputs, outputs, self.rank, self.solver, self.tol, self.max_iter)
+
+
+def _far_enough(losses: list[float]) -> bool:
+    """Whether the automatic path can end, given its validation losses so far."""
+    best = int(np.argmin(losses))
+    # While the best is still the first, nearly constant model, a worse loss is noise rather than overfitting.
+    patience = PATIENCE if best else 2 * PATIENCE
+    overfitting = len(losses) > patience and min(losses[-patience:]) > losses[best]
+    level = len(losses) >= GRID_POINTS // 2 and len(losses) - best > 2 * PATIENCE
+    return overfitting or level
 
 
 def _samples(

@@ -193,7 +193,8 @@ def _label_matrix(y: Any, missing: bool) -> np.ndarray:
 def _distinct(y: np.ndarray) -> tuple[np.ndarray, list[int]]:
     """The different outputs, and each sample's place among them, so that a slow function sees each pair once."""
     places: dict[Any, int] = {}
-    first, indices = [], []
+    first: list[int] = []
+    indices = []
     for sample, output in enumerate(y):
         key = (output.shape, *output.ravel().tolist()) if isinstance(output, np.ndarray) else output
         try:

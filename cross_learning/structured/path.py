@@ -20,7 +20,8 @@ from cross_learning.structured.trace_norm import Solution, gradient_norm, subspa
 
 Solver = Literal["subspace", "descent"]
 
-GRID_POINTS = 20
+GRID_POINTS = 40
+GRID_RATIO = 10 ** (-4 / 19)  # 20 points span four decades, which is enough for features of like scale
 MAX_ITER = {"subspace": 500, "descent": 50_000, "ridge": 500}
 
 
@@ -63,9 +64,9 @@ class TraceNormPath:
         self.solution = zero_solution(inputs, outputs)
 
     def grid(self) -> list[float]:
-        """Four decades down from the smallest lam at which W = 0."""
+        """Down from the smallest lam at which W = 0."""
         top = gradient_norm(self.inputs, self.outputs, zero_solution(self.inputs, self.outputs))
-        return _geometric(top, decades=4)
+        return _geometric(top, GRID_RATIO)
 
     def solve(self, lam: float) -> Fit:
         if self.solver == "descent" and self.rank is not None:
@@ -90,8 +91,8 @@ class RidgePath:
         self._solver = RidgeSolver(inputs, outputs) if isinstance(outputs, Codes) else None
 
     def grid(self) -> list[float]:
-        """Eight decades down from the inputs' trace, the same range of models as the trace norm's four."""
-        return _geometric(self.inputs.trace(), decades=8)
+        """Down from the inputs' trace. This lam weighs a square, so it takes squared steps to vary the model alike."""
+        return _geometric(self.inputs.trace(), GRID_RATIO**2)
 
     def solve(self, lam: float) -> Fit:
         if self._solver is not None:
@@ -127,7 +128,7 @@ def check_solver(tol: float, max_iter: int | None, rank: int | None = None, solv
             raise ValueError(f"{name} is {value!r}: it must be a whole number of at least 1")
 
 
-def _geometric(top: float, decades: int) -> list[float]:
+def _geometric(top: float, ratio: float) -> list[float]:
     if top <= 0:  # constant inputs or outputs: every lam gives W = 0
         return [1.0]
-    return [top * 10 ** (-decades * point / (GRID_POINTS - 1)) for point in range(GRID_POINTS)]
+    return [top * ratio**point for point in range(GRID_POINTS)]

@@ -1,7 +1,7 @@
 """A fitted surrogate regression: all that is needed to score new inputs."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -27,7 +27,8 @@ class Predictor:
     gamma: float = 0.0
 
     def to(self, device: torch.device) -> "Predictor":
-        return replace(self, **{name: value.to(device) for name, value in vars(self).items() if torch.is_tensor(value)})
+        right, anchors = (None if matrix is None else matrix.to(device) for matrix in (self.right, self.anchors))
+        return Predictor(self.left.to(device), right, self.offset.to(device), anchors, self.gamma)
 
     def scores(self, inputs: Tensor) -> Iterator[Tensor]:
         """The estimated codes, some rows at a time."""

@@ -30,7 +30,7 @@ def read(root, **options):
         ("a.order", "5 1\n0 2 4 0\n0 2 1 4\n", {("1", "4"): 1, ("1", "0"): 0, ("2", "1"): 1, ("2", "4"): 0}),
         ("mine.csv", "user,item,rating\nann,tea,4.5\nbob,café,1\n", PLAIN),
         ("mine.csv", "Export\nRating;Item;When;User\n4,5;tea;x;ann\n1;café;x;bob\n1;café;y;bob\nNA;tea;x;bob\n", PLAIN),
-        ("mine.csv", "user,item,rating\naB,007,1\nAb,7,2\n", {("aB", "007"): 1, ("Ab", "7"): 2}),
+        ("mine.csv", "user,item,rating\na b,007,1\na\u00a0b,7,2\n", {("a b", "007"): 1, ("a b", "7"): 2}),
     ],
 )
 def test_reads_each_format_from_a_file_a_folder_and_a_zip(tmp_path, name, content, expected):
@@ -52,6 +52,12 @@ def test_reads_jesters_spreadsheet(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "xlrd", None)
     with pytest.raises(DataError, match=r"Install cross-learning\[xls\]"):
         read(tmp_path)
+
+
+def test_ids_that_differ_in_case_stay_apart_with_a_warning(tmp_path):
+    (tmp_path / "r.csv").write_text("user,item,rating\naB,x,1\nAb,x,2\n")
+    with pytest.warns(UserWarning, match="'Ab', 'aB' in 'user' count as two"):
+        assert read(tmp_path) == {("aB", "x"): 1, ("Ab", "x"): 2}
 
 
 def test_headings_can_be_named(tmp_path):
