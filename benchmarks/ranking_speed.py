@@ -1,6 +1,6 @@
 """How fast the solvers are, in one thread's CPU time, on Jester 1.
 
-python benchmarks/ranking_speed.py solvers FILE [--missing] [--kernel linear]
+python benchmarks/ranking_speed.py solvers FILE [--missing] [--rank 20]
 python benchmarks/ranking_speed.py scale FILE
 """
 
@@ -23,11 +23,11 @@ from cross_learning.structured.trace_norm import gradient_norm, subspace_rounds,
 from datamodules.ratings import halve
 from datamodules.ratings_files import find_ratings, read_ratings
 
-SAMPLES, RANK, GAP = 2000, 20, 1e-6
-TRIAL_STEPS = 150
+SAMPLES, GAP = 2000, 1e-6
+TRIAL_STEPS = 120
 
 
-def problem(ratings, kernel, missing):
+def problem(ratings, rank, missing):
     """Rank all 100 jokes from a random half of the ratings, for users who rated every one.
 
     lam is the one that validation picks at this rank. With `missing`, only the other half is seen as output.
@@ -35,10 +35,10 @@ def problem(ratings, kernel, missing):
     complete = ratings[~np.isnan(ratings).any(1)][: SAMPLES + 1000]
     known, held_out = halve(complete, np.random.default_rng(0))
     inputs, outputs = RatingFeatures().fit(known[:SAMPLES]).transform(known), held_out if missing else complete
-    model = TraceNormEstimator(PairwiseLoss(), kernel=kernel, rank=RANK, tol=1e-4)
+    model = TraceNormEstimator(PairwiseLoss(), kernel="gaussian", rank=rank, tol=1e-4)
     model.fit(inputs[:SAMPLES], outputs[:SAMPLES], (inputs[SAMPLES:], held_out[SAMPLES:]))
     features = torch.from_numpy(inputs[:SAMPLES])
-    gram = features @ features.T if kernel == "linear" else gaussian_kernel(features, features, model.predictor_.gamma)
+    gram = gaussian_kernel(features, features, model.predictor_.gamma)
     center_gram_(gram)
     codes = PairwiseLoss().encode(outputs[:SAMPLES], gram.device).outputs
     if not missing:  # both solvers get two kernel matrices, which is Algorithm 1's input
@@ -51,39 +51,48 @@ def time_to_gap(solutions, best, limit):
     start = time.process_time()
     for count, solution in enumerate(solutions, start=1):
         seconds, gap = time.process_time() - start, 1 - solution.gain / best
-        if gap <= GAP or seconds > limit or not gap < 1e6:
+        if gap <= GAP or seconds > limit:
             return seconds, count, gap
-    return seconds, count, gap
+    raise RuntimeError("The solver stopped short of the gap.")
+
+
+def longest_stable_step(inputs, outputs, lam, optimum, too_long):
+    """Bisect for the fastest constant step. It is judged at the optimum, where the curvature is higher than on the way.
+
+    A step that only looks good early on ends up oscillating, which would flatter the other solver.
+    """
+    stable, unstable = too_long / 8, too_long
+    for _ in range(6):
+        step = (stable * unstable) ** 0.5
+        trial = itertools.islice(
+            descent_steps(inputs, outputs, lam, optimum.left.shape[1], 0, optimum, step), TRIAL_STEPS
+        )
+        if all(after.gain > before.gain for before, after in itertools.pairwise(trial)):
+            stable = step
+        else:
+            unstable = step
+    return 0.98 * stable
 
 
 def solvers(ratings, arguments):
-    inputs, outputs, lam = problem(ratings, arguments.kernel, arguments.missing)
+    rank = arguments.rank
+    inputs, outputs, lam = problem(ratings, rank, arguments.missing)
     zero = zero_solution(inputs, outputs)
     lam_max = gradient_norm(inputs, outputs, zero)
-    best = deque(subspace_rounds(inputs, outputs, lam, RANK, 1e-12, zero), maxlen=1)[0]
+    best = deque(subspace_rounds(inputs, outputs, lam, rank, 1e-11, zero), maxlen=1)[0]
     print(f"lam {lam / lam_max:.3f} of lam_max, rank {best.left.shape[1]}, certificate {best.certificate:.4f}")
-    runs = sorted(time_to_gap(subspace_rounds(inputs, outputs, lam, RANK, 0, zero), best.gain, 60) for _ in range(5))
+    runs = sorted(time_to_gap(subspace_rounds(inputs, outputs, lam, rank, 0, zero), best.gain, 60) for _ in range(5))
     fast, rounds, gap = runs[2]
     print(f"subspace: {fast:.3f} s (median of 5, {runs[0][0]:.3f} to {runs[4][0]:.3f}), {rounds} rounds, gap {gap:.1e}")
 
-    def gain_after_trial(step):
-        steps = itertools.islice(descent_steps(inputs, outputs, lam, RANK, 0, zero, step), TRIAL_STEPS)
-        for count, solution in enumerate(steps):
-            if count > 10 and not solution.gain > -best.gain:
-                break
-        return solution.gain if count == TRIAL_STEPS - 1 else -np.inf
-
-    # The longest stable step is the fastest. Neither the search nor the descent's set-up is charged to it.
-    step, gain = 1 / (lam + lam_max), -np.inf
-    while (longer := gain_after_trial(step)) == -np.inf:
-        step /= 2
-    while longer > gain:
-        step, gain = step * 1.15, longer
-        longer = gain_after_trial(step)
-    steps = descent_steps(inputs, outputs, lam, RANK, 0, zero, step / 1.15)
-    next(steps)
+    start = time.process_time()
+    deque(subspace_rounds(inputs, outputs, lam, rank, GAP, zero), maxlen=0)
+    print(f"subspace, until it stops by itself: {time.process_time() - start:.3f} s")
+    step = longest_stable_step(inputs, outputs, lam, best, 1.5 / lam_max)
+    steps = descent_steps(inputs, outputs, lam, best.left.shape[1], 0, zero, step)
+    next(steps)  # neither the search for the step nor the descent's set-up is charged to it
     slow, count, gap = time_to_gap(steps, best.gain, arguments.limit)
-    print(f"descent at {step / 1.15 * lam_max:.2f} / lam_max: {slow:.1f} s, {count} steps, gap {gap:.1e}")
+    print(f"descent at {step * lam_max:.2f} / lam_max: {slow:.1f} s, {count} steps, gap {gap:.1e}")
     print(f"speed-up: {'' if gap <= GAP else 'over '}{slow / fast:.0f}")
 
 
@@ -107,9 +116,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("benchmark", choices=["solvers", "scale"])
     parser.add_argument("root", type=Path, help="the Jester 1 file, or its folder")
-    parser.add_argument("--kernel", choices=["gaussian", "linear"], default="gaussian")
+    parser.add_argument("--rank", type=int, help="a limit for both; by default the descent is told the optimum's rank")
     parser.add_argument("--missing", action="store_true", help="see half of each user's outputs")
-    parser.add_argument("--limit", type=float, default=120, help="seconds after which the descent is stopped")
+    parser.add_argument("--limit", type=float, default=300, help="seconds after which the descent is stopped")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     read = read_ratings(find_ratings(arguments.root))

@@ -2,9 +2,11 @@
 
     minimise  |Z W - Y|^2 / 2 + lam |W|_*,     W = U diag(sigma) V' = A B',  A = U sqrt(sigma),  B = V sqrt(sigma)
 
-A sweep moves sigma, then B, then A. Each move is the Newton step for outputs that are missing independently of the
-inputs, followed by an exact line search. With all outputs seen it is the block's exact minimiser.
+A sweep moves B, A and sigma in turn. Sigma needs a move of its own: the ridge steps only rescale a singular value, so
+they would take forever to raise or to remove a small one.
 """
+
+from abc import ABC, abstractmethod
 
 import torch
 from torch import Tensor
@@ -13,34 +15,34 @@ from cross_learning.structured.kernels import positive_eigenpairs
 from cross_learning.structured.outputs import Codes, PartialCodes
 
 
-class AlternatingRidge:
-    """The state of one such problem, from the starting point `left @ right.T`."""
+class AlternatingRidge(ABC):
+    """The state of one such problem. U is kept in the eigenbasis of Z'Z, whose eigenvalues are `spectrum`."""
 
     u: Tensor
     sigma: Tensor
     v: Tensor
+    max_sweeps: int  # that are worth their cost before the subspace grows again
 
-    def __init__(self, features: Tensor, codes: Codes, lam: float, left: Tensor, right: Tensor) -> None:
+    def __init__(self, features: Tensor, lam: float, left: Tensor, right: Tensor) -> None:
         self.lam = lam
         self.spectrum, self.eigenvectors = positive_eigenpairs(features.T @ features)
-        if not isinstance(codes, PartialCodes):
-            # Only Z'Z and Z'Y matter, so as many rows as features can stand in for all the samples.
-            root = self.spectrum.sqrt()
-            codes = Codes((self.eigenvectors / root).T @ (features.T @ codes.values))
-            features = (self.eigenvectors * root).T
-        self.features, self.codes = features, codes
-        self._balance(left, right)
-        self.residual = codes.values - codes.sample(features @ left, right)
+        self._balance(self.eigenvectors.T @ left, right)
+
+    @abstractmethod
+    def gain(self) -> float:
+        """How far the objective is below its value at W = 0."""
+
+    @abstractmethod
+    def sweep(self) -> None: ...
+
+    @abstractmethod
+    def _downhill(self) -> Tensor:
+        """Z'(Y - Z W), in the eigenbasis."""
 
     def factors(self) -> tuple[Tensor, Tensor]:
         """A and B, balanced: A'A = B'B = diag(sigma)."""
         root = self.sigma.sqrt()
-        return self.u * root, self.v * root
-
-    def gain(self) -> float:
-        """How far the objective is below its value at W = 0."""
-        values = self.codes.values
-        return float(_dot(values - self.residual, values + self.residual) / 2 - self.lam * self.sigma.sum())
+        return self.eigenvectors @ (self.u * root), self.v * root
 
     def grow(self, room: int, look_ahead: int) -> tuple[float, Tensor]:
         """Open up to `room` directions in which the objective falls, for the next sweep to give them weight.
@@ -48,49 +50,109 @@ class AlternatingRidge:
         Returns the operator norm of the misfit's gradient, and the right singular vectors of that gradient outside
         the model's directions, the strongest `look_ahead` of those left unopened.
         """
-        gradient = self.codes.transposed_times(self.residual, self.features).T
-        norm = float(_top_singular(gradient, 1)[1].sum())
-        gradient = gradient - self.u @ (self.u.T @ gradient)
-        gradient = gradient - (gradient @ self.v) @ self.v.T
-        u, strength, v = _top_singular(gradient, room + look_ahead)
+        downhill = self._downhill()
+        smaller = downhill if downhill.shape[0] < downhill.shape[1] else downhill.T
+        norm = float(torch.linalg.eigvalsh(smaller @ smaller.T)[-1:].sum().sqrt())
+        downhill = downhill - self.u @ (self.u.T @ downhill)
+        downhill = downhill - (downhill @ self.v) @ self.v.T
+        u, strength, v = _top_singular(downhill, room + look_ahead)
         opened = int((strength[:room] > self.lam).sum())
         self.u, self.v = torch.cat([self.u, u[:, :opened]], dim=1), torch.cat([self.v, v[:, :opened]], dim=1)
         self.sigma = torch.nn.functional.pad(self.sigma, (0, opened))
         return norm, v[:, opened : opened + look_ahead]
 
+    def _balance(self, left: Tensor, right: Tensor) -> None:
+        orthonormal, triangle = torch.linalg.qr(right)
+        self.u, sigma, vt = torch.linalg.svd(left @ triangle.T, full_matrices=False)
+        self.v = orthonormal @ vt.T
+        self._set_sigma(sigma)
+
+    def _set_sigma(self, sigma: Tensor) -> None:
+        self.sigma = sigma
+        if not (keep := sigma > 0).all():
+            self.u, self.sigma, self.v = self.u[:, keep], sigma[keep], self.v[:, keep]
+
+
+class AllSeen(AlternatingRidge):
+    """Only Z'Z and Z'Y matter, so a sweep does not touch the samples, and each move is its block's exact minimiser."""
+
+    max_sweeps = 40
+
+    def __init__(self, features: Tensor, codes: Codes, lam: float, left: Tensor, right: Tensor) -> None:
+        super().__init__(features, lam, left, right)
+        self.correlation = self.eigenvectors.T @ (features.T @ codes.values)
+
+    def gain(self) -> float:
+        slope, curvature = self._along_sigma()
+        return _dot(self.sigma, slope - curvature * self.sigma / 2)
+
     def sweep(self) -> None:
-        embedded = self._move_sigma(self.features @ self.u)
+        self._set_sigma(torch.div(*self._along_sigma()))
+        left = self.u * self.sigma.sqrt()
+        system = left.T @ (self.spectrum[:, None] * left)
+        system.diagonal().add_(self.lam)
+        right = torch.linalg.solve(system, left.T @ self.correlation).T
+        values, vectors = torch.linalg.eigh(right.T @ right)
+        right = right @ vectors
+        self._balance(self.correlation @ right / (self.spectrum[:, None] * values.clamp(min=0) + self.lam), right)
+
+    def _downhill(self) -> Tensor:
+        return self.correlation - (self.spectrum[:, None] * self.u * self.sigma) @ self.v.T
+
+    def _along_sigma(self) -> tuple[Tensor, Tensor]:
+        """The gain is a sum of one parabola for each singular value. Returns their slopes at 0 and curvatures."""
+        return (self.correlation @ self.v * self.u).sum(0) - self.lam, self.spectrum @ self.u.square()
+
+
+class SomeSeen(AlternatingRidge):
+    """Each move is the Newton step for outputs that are missing regardless of the inputs, with an exact line search."""
+
+    max_sweeps = 12
+
+    def __init__(self, features: Tensor, codes: Codes, lam: float, left: Tensor, right: Tensor) -> None:
+        super().__init__(features, lam, left, right)
+        self.features, self.codes = features, codes
+        self.residual = codes.values - codes.sample(features @ left, right)
+
+    def gain(self) -> float:
+        values = self.codes.values
+        return _dot(values - self.residual, values + self.residual) / 2 - self.lam * float(self.sigma.sum())
+
+    def sweep(self) -> None:
+        embedded = self._move_sigma(self._embed(self.u))
         if len(self.sigma):
-            left, right = self.factors()
-            right = self._move_right(embedded * self.sigma.sqrt(), right)
-            self._balance(self._move_left(left, right), right)
+            root = self.sigma.sqrt()
+            right = self._move_right(embedded * root, self.v * root)
+            self._balance(self._move_left(self.u * root, right), right)
+
+    def _downhill(self) -> Tensor:
+        return (self.codes.transposed_times(self.residual, self.features) @ self.eigenvectors).T
+
+    def _embed(self, left: Tensor) -> Tensor:
+        return self.features @ (self.eigenvectors @ left)
 
     def _move_sigma(self, embedded: Tensor) -> Tensor:
-        """Ridge steps only rescale a singular value, so they would take forever to raise or to remove a small one."""
-        codes = self.codes
-        slope = (codes.transposed_times(self.residual, embedded) * self.v).sum(0) - self.lam
-        curvature = embedded.square().sum(0) * (codes.seen_share @ self.v.square())
+        slope = (self.codes.transposed_times(self.residual, embedded) * self.v).sum(0) - self.lam
+        curvature = (self.spectrum @ self.u.square()) * (self.codes.seen_share @ self.v.square())
         step = torch.maximum(slope / curvature.clamp(min=1e-300), -self.sigma)
-        change = codes.sample(embedded, self.v * step)
-        length = min(1.0, _ratio(_dot(slope, step), _dot(change, change)) * (1 + 1e-9))
+        change = self.codes.sample(embedded, self.v * step)
+        length = min(1.0, _ratio(_dot(slope, step), _dot(change, change)))
         self.residual.sub_(change, alpha=length)
         sigma = self.sigma + length * step
-        keep = sigma > 0
-        self.u, self.sigma, self.v = self.u[:, keep], sigma[keep], self.v[:, keep]
-        return embedded[:, keep]
+        self._set_sigma(sigma)
+        return embedded[:, sigma > 0]
 
     def _move_right(self, embedded: Tensor, right: Tensor) -> Tensor:
         descent = self.codes.transposed_times(self.residual, embedded) - self.lam * right
         values, vectors = torch.linalg.eigh(embedded.T @ embedded)
-        step = (descent @ vectors / (self.codes.seen_share[:, None] * values + self.lam)) @ vectors.T
+        step = (descent @ vectors / (self.codes.seen_share[:, None] * values.clamp(min=0) + self.lam)) @ vectors.T
         return right + self._search(descent, step, self.codes.sample(embedded, step))
 
     def _move_left(self, left: Tensor, right: Tensor) -> Tensor:
-        descent = self.features.T @ self.codes.times(self.residual, right) - self.lam * left
+        descent = (self.codes.times(self.residual, right).T @ self.features @ self.eigenvectors).T - self.lam * left
         values, vectors = torch.linalg.eigh(right.T @ (self.codes.seen_share[:, None] * right))
-        rotated = self.eigenvectors.T @ descent @ vectors
-        step = self.eigenvectors @ (rotated / (self.spectrum[:, None] * values + self.lam)) @ vectors.T
-        return left + self._search(descent, step, self.codes.sample(self.features @ step, right))
+        step = (descent @ vectors / (self.spectrum[:, None] * values.clamp(min=0) + self.lam)) @ vectors.T
+        return left + self._search(descent, step, self.codes.sample(self._embed(step), right))
 
     def _search(self, descent: Tensor, step: Tensor, change: Tensor) -> Tensor:
         """The best multiple of a step that changes the predictions by `change`. Updates the residual."""
@@ -98,11 +160,10 @@ class AlternatingRidge:
         self.residual.sub_(change, alpha=length)
         return length * step
 
-    def _balance(self, left: Tensor, right: Tensor) -> None:
-        (q_left, r_left), (q_right, r_right) = torch.linalg.qr(left), torch.linalg.qr(right)
-        u, sigma, vt = torch.linalg.svd(r_left @ r_right.T, full_matrices=False)
-        keep = sigma > 1e-14 * sigma.sum()
-        self.u, self.sigma, self.v = q_left @ u[:, keep], sigma[keep], q_right @ vt[keep].T
+
+def alternating_ridge(features: Tensor, codes: Codes, lam: float, left: Tensor, right: Tensor) -> AlternatingRidge:
+    """The solver for these codes, starting from W = left right'."""
+    return (SomeSeen if isinstance(codes, PartialCodes) else AllSeen)(features, codes, lam, left, right)
 
 
 def _top_singular(matrix: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:

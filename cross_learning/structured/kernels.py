@@ -78,7 +78,8 @@ class Subspace:
         self.inputs = inputs
         self.basis = inputs.matrix.new_zeros(inputs.matrix.shape[1], 0)
         self.image = inputs.matrix.new_zeros(inputs.matrix.shape[0], 0)
-        self._floor = 100 * NEGLIGIBLE * (inputs.trace() if isinstance(inputs, Gram) else 1.0)
+        self._trace = self._uncovered = inputs.trace()
+        self._floor = 100 * NEGLIGIBLE * (self._trace if isinstance(inputs, Gram) else 1.0)
 
     @classmethod
     def whole(cls, inputs: Inputs) -> "Subspace":
@@ -98,14 +99,17 @@ class Subspace:
 
     def extend(self, directions: Tensor) -> Tensor:
         """Append what is new in some left factors, for one product with the matrix. Returns the new image columns."""
+        if not directions.shape[1] or abs(self._uncovered) <= NEGLIGIBLE * self._trace:
+            return self.image[:, :0]  # a matrix of low rank is soon covered, and then needs no more products
         for _ in range(2):  # one Gram-Schmidt pass loses orthogonality on nearly dependent directions
-            directions = torch.nn.functional.normalize(directions, dim=0, eps=1e-150)
+            directions = directions / directions.square().sum(0).sqrt().clamp(min=1e-150)
             directions = directions - self.basis @ self.coordinates(directions)
         image = self.inputs.embed(directions)
         values, vectors = torch.linalg.eigh(directions.T @ self.inputs.metric(directions, image))
         keep = values > self._floor
         whiten = vectors[:, keep] / values[keep].sqrt()
         image = image @ whiten
+        self._uncovered -= float(image.square().sum())
         self.basis = torch.cat([self.basis, directions @ whiten], dim=1)
         self.image = torch.cat([self.image, image], dim=1)
         return image

@@ -181,6 +181,9 @@ class OutputSubspace:
         """Cover some more columns of Z, and return the codes."""
         if isinstance(self.outputs, Codes):
             return self.outputs
+        if len(self._spaces) == 1 and len(rows := self.outputs.tasks[0].rows) == len(image):
+            self._spaces[0].extend(image[rows])
+            return Codes(self._spaces[0].image[rows.argsort()])
         blocks = []
         for space, task in zip(self._spaces, self.outputs.tasks, strict=True):
             space.extend(image[task.rows])

@@ -12,15 +12,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from cross_learning.structured.alternating import AlternatingRidge
+from cross_learning.structured.alternating import AlternatingRidge, alternating_ridge
 from cross_learning.structured.kernels import Inputs, Subspace, random_like
 from cross_learning.structured.outputs import Outputs, OutputSubspace
 
 SMALL = 512  # up to this many features or samples, the subspace is the whole space from the start
 FIRST_BLOCK = 20
-LOOK_AHEAD = 4  # directions followed beyond the model's own, which is how the certificate finds a missing one
+LOOK_AHEAD = 20  # directions followed beyond the model's own, which is how the certificate finds a missing one
 RESTART_ROUNDS = 8  # then a large subspace shrinks to the model's directions, so that rounds stay cheap
-SWEEPS = 12  # in one round at most
 
 
 @dataclass
@@ -52,16 +51,18 @@ def subspace_rounds(
         return
     left, right = start.left, start.right
     probes = random_like(left, len(inputs.matrix), _room(left.shape[1], rank) + LOOK_AHEAD)
-    directions = inputs.combine(outputs.error_gram_times(inputs.embed(left), right, probes))
+    output_space = OutputSubspace(outputs, right)
+    codes = output_space.extend(probes)
+    directions = inputs.combine(codes.error_gram_times(inputs.embed(left), output_space.coordinates(right), probes))
     previous_norm = -1.0
     while True:
-        space, output_space = Subspace(inputs), OutputSubspace(outputs, right)
-        directions = torch.cat([left, directions], dim=1)
+        space, directions = Subspace(inputs), torch.cat([left, directions], dim=1)
         for rounds in itertools.count():
             if rounds >= RESTART_ROUNDS and space.basis.shape[1] > SMALL // 2:
+                output_space = OutputSubspace(outputs, right)
                 break
             codes = output_space.extend(space.extend(directions))
-            small = AlternatingRidge(space.image, codes, lam, space.coordinates(left), output_space.coordinates(right))
+            small = alternating_ridge(space.image, codes, lam, space.coordinates(left), output_space.coordinates(right))
             norm, ahead, stalled = _improve(small, rank, tol)
             a, b = small.factors()
             left, right = space.basis @ a, output_space.lift(b)
@@ -81,7 +82,7 @@ def _whole_space_rounds(
 ) -> Iterator[Solution]:
     space, output_space = Subspace.whole(inputs), OutputSubspace(outputs, start.right)
     codes = output_space.extend(space.image)
-    small = AlternatingRidge(
+    small = alternating_ridge(
         space.image, codes, lam, space.coordinates(start.left), output_space.coordinates(start.right)
     )
     converged = False
@@ -101,7 +102,7 @@ def _improve(small: AlternatingRidge, rank: int | None, tol: float) -> tuple[flo
     """One round on the small problem. Returns what `grow` found, and whether the round gained next to nothing."""
     before = gain = small.gain()
     norm, ahead = small.grow(_room(len(small.sigma), rank), LOOK_AHEAD)
-    for _ in range(SWEEPS):
+    for _ in range(small.max_sweeps):
         small.sweep()
         previous, gain = gain, small.gain()
         # The next round changes the problem, so there is no point in solving this one to the last digit.

@@ -103,10 +103,10 @@ def test_without_validation_data_the_choice_is_refitted_on_all_samples(estimator
 
 
 def test_the_path_goes_on_while_it_improves():
-    """The feature that matters is 100,000 times smaller than one that does not."""
-    x = np.random.default_rng(0).normal(size=(400, 2))
-    y = np.digitize(x[:, 1] + 0.5 * x[:, 0], [0])
-    assert TraceNormEstimator().fit(x * [1e3, 1e-2], y).score(x * [1e3, 1e-2], y) > -0.05
+    """All features matter alike, but their scales span five decades."""
+    x = np.random.default_rng(0).normal(size=(1000, 8))
+    y, x = x.sum(1) > 0, x * np.geomspace(1, 1e-5, 8)
+    assert TraceNormEstimator().fit(x, y).score(x, y) > -0.05
 
 
 def test_classifies_digits_by_name():
