@@ -130,9 +130,9 @@ class RatingsDataModule(LightningDataModule):
     def _examples(self, stage: str) -> Batch:
         """Both directions of every halving of a stage's users, one block of all users after another."""
         members = self._members[stage]
-        halvings = self.hparams["halvings"] or min(MAX_HALVINGS, math.ceil(ENOUGH_USERS / len(self._members["train"])))
-        if self.hparams["halvings"] is None:
-            halvings = max(1, min(halvings, MAX_CELLS // (8 * len(self._members["train"]) * len(self.items))))
+        users = len(self._members["train"])
+        affordable = max(1, MAX_CELLS // 4 // (2 * users * len(self.items)))
+        halvings = self.hparams["halvings"] or min(MAX_HALVINGS, math.ceil(ENOUGH_USERS / users), affordable)
         if 2 * halvings * len(members) * len(self.items) > MAX_CELLS:
             raise DataError(
                 f"{2 * halvings * len(members):,} examples of {len(self.items):,} items are over the limit of "

@@ -78,7 +78,7 @@ class TraceNormPath:
             found.certificate = gradient_norm(self.inputs, self.outputs, found) / lam
         self.solution = found
         # The objective's error is quadratic in the gradient's, so a solver that stops at tol leaves about its root.
-        slack = max(0.01, 3 * self.tol**0.5)
+        slack = max(0.02, 3 * self.tol**0.5)
         limited = found.converged and found.left.shape[1] == self.rank and found.certificate > 1 + slack
         return Fit(lam, found.left, found.right, found.converged, found.certificate, limited)
 

@@ -246,7 +246,6 @@ def test_rating_features_ignore_the_scale_and_take_a_user_without_ratings():
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 @both_penalties
 @pytest.mark.parametrize("loss", [PairwiseLoss(), PairwiseLoss("pairs")], ids=repr)
 def test_cuda_gives_the_cpus_model(estimator, loss):

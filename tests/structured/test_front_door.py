@@ -14,8 +14,6 @@ from cross_learning.cli import main
 from cross_learning.commands.rank import is_ranking, rank
 from datamodules import RatingsDataModule, RotatedDigitsDataModule
 
-pytestmark = pytest.mark.filterwarnings("ignore::lightning.fabric.utilities.warnings.PossibleUserWarning")
-
 
 def fit(preset, root, *options):
     paths = ["--data.root", str(root), "--trainer.default_root_dir", str(root.parent / "runs")]
@@ -66,24 +64,20 @@ def test_test_users_ratings_do_not_reach_the_model(checkpoint, ratings, tastes, 
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        (["--data.split_seed", "1"], "some test users were used to fit"),
-        (["--data.test_fraction", "0.4"], "some test users were used to fit"),
-        (["--data.max_items", "5"], "items are not those"),
+        ("--data.split_seed 1", "some test users were used to fit"),
+        ("--data.test_fraction 0.4", "some test users were used to fit"),
+        ("--data.max_items 5", "items are not those"),
     ],
 )
-def test_a_changed_split_is_refused(checkpoint, capsys, options, message):
-    with pytest.raises(SystemExit, match="2"):
-        main(["test", "--ckpt_path", str(checkpoint), *options])
-    assert message in capsys.readouterr().err
+def test_a_changed_split_is_refused(checkpoint, refused, options, message):
+    assert message in refused(f"test --ckpt_path {checkpoint} {options}")
 
 
-def test_numbered_users_are_known_again_after_their_rows_move(tmp_path, tastes, write_ratings, capsys):
+def test_numbered_users_are_known_again_after_their_rows_move(tmp_path, tastes, write_ratings, refused):
     path = write_ratings(tmp_path / "jester.csv", tastes, numbered=True)
     checkpoint = fit("jester", path)
     write_ratings(path, tastes[::-1], numbered=True)
-    with pytest.raises(SystemExit, match="2"):
-        main(["test", "--ckpt_path", str(checkpoint)])
-    assert "The data or its split has changed" in capsys.readouterr().err
+    assert "The data or its split has changed" in refused(f"test --ckpt_path {checkpoint}")
 
 
 def test_predict_ranks_each_users_unrated_items(checkpoint, tastes, tmp_path):
