@@ -42,6 +42,17 @@ def run(method, split, test):
     return {"validation": validation, "setting": setting, "cpu_seconds": seconds, "test": mean_loss(rank, *test)}
 
 
+def popularity_with_zeros(root):
+    """What one order for everybody scores under the authors' rule, that an unrated film has the rating 0."""
+    data = RatingsDataModule(root, halvings=1)
+    (train,) = data.train_dataloader()
+    test = np.concatenate(
+        [np.fmax(batch["known"].numpy(), batch["held_out"].numpy()) for batch in data.test_dataloader()]
+    )
+    order = np.argsort(-np.nan_to_num(train["ratings"].numpy()).mean(0))
+    return np.nanmean(PairwiseLoss()(np.tile(order, (len(test), 1)), np.nan_to_num(test)))
+
+
 def interval(values, sign=""):
     error = np.std(values, ddof=1) / np.sqrt(len(values)) if len(values) > 1 else np.nan
     return f"{np.mean(values):{sign}.4f} ± {error:.4f}"
@@ -90,6 +101,8 @@ def main():
             with log.open("a") as file:
                 print(json.dumps(results[-1]), file=file)
     report(results)
+    if arguments.movielens:
+        print(f"\nPopularity on all films, unrated ones scored as 0: {popularity_with_zeros(arguments.movielens):.3f}")
 
 
 if __name__ == "__main__":
