@@ -8,6 +8,7 @@ import shlex
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from tests.cluster.processes import finish, started
@@ -15,6 +16,14 @@ from tests.helpers import image_tree, write_table
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def write_ratings(folder):
+    ratings = np.random.default_rng(0).uniform(-10, 10, (40, 100)).round(2)
+    (folder / "jester").mkdir()
+    np.savetxt(folder / "jester" / "jester-data-1.csv", np.c_[np.full(40, 100), ratings], "%g", ",")
+    rows = (f"{user},{item + 1},{rating}\n" for (user, item), rating in np.ndenumerate(ratings[:, :8]))
+    (folder / "ratings.csv").write_text("user,item,rating\n" + "".join(rows))
 
 
 def shortened(line):
@@ -34,6 +43,7 @@ def test_the_examples_run(page, tmp_path, cli, no_downloads, monkeypatch):
     image_tree(tmp_path / "more_photos", ("art", "photo", "sketch"))
     image_tree(tmp_path / "OfficeHome", ("Art", "Clipart", "Product", "Real World"), count=3)
     write_table(tmp_path / "sites.csv")
+    write_ratings(tmp_path)
     for language, text in re.findall(
         r"^```(\w*)\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE
     ):

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from cross_learning.commands.options import PlainParser
+from cross_learning.commands.rank import is_ranking, rank
 from cross_learning.errors import UsageError, require
 from cross_learning.files import write_csv
 from cross_learning.modules.base import DomainModule
@@ -41,6 +42,9 @@ def domain_named(model: DomainModule, name: str | None) -> str:
 
 def predict(args: Sequence[str]) -> None:
     """Write a CSV of predictions for an image, a folder of images, or a table."""
+    if is_ranking(args):
+        rank(args)
+        return
     parser = PlainParser(prog="cross-learning predict", description=predict.__doc__)
     add_network_options(parser)
     parser.add_argument("--inputs", type=Path, required=True, help="a table's rows go to their own domain by default")

@@ -108,7 +108,9 @@ def fit(args: Sequence[str]) -> None:
     if checkpoint is not None and _finished(checkpoint, settings["trainer"]):
         _say(f"The run is finished; raise --trainer.max_epochs to train on. Checkpoint: {path}")
         return
-    options.make_trainer()  # for its errors
+    trial = options.make_trainer()  # for its errors, before a folder is made
+    if hasattr(model, "check_trainer"):
+        model.check_trainer(trial)
     root = Path(settings["trainer"]["default_root_dir"] or ".")
     run = run or (runs.new_run(root) if runs.is_first_process() else root)
     saver, bar = RunCheckpoints(settings["checkpoint_minutes"], run), _shows_bar(settings)
@@ -128,7 +130,7 @@ def fit(args: Sequence[str]) -> None:
         _save_config(run, settings)
         write_json(run / "metrics.json", metrics := _finite(trainer.callback_metrics))
         stages = ["train", "val"] if any(name.startswith("val/") for name in metrics) else ["train"]
-        print(f"\n{results_table(model, metrics, stages)}\n")
+        print(f"\n{results_table(model, metrics, stages)}\n" if metrics else "Stopped before an epoch's end.")
         _conclude(model, saver)
 
 

@@ -99,7 +99,7 @@ class DomainModule(DomainEvaluator):
         """What a user should know about how the run ended."""
         if self.health.fallen_for:
             return [f"Warning: training ended little better than guessing, after doing well. {self.remedy()}"]
-        if self.central is not None and not self.central_trained:
+        if self.central is not None and not self.central_trained and len(self.history) > 1:
             return ["No constraint was active, so this is agnostic training. Lower --model.epsilon to share."]
         return []
 
