@@ -17,7 +17,7 @@ FIT = """
     fit --trainer.accelerator cpu --trainer.devices 2 --trainer.strategy ddp --trainer.enable_progress_bar false
     --model.epsilon 0.02 --model.warm_start 0.05 --checkpoint_minutes 0 --ckpt_path last
 """
-NETWORK = "{class_path: cross_learning.networks.built_in.mlp, init_args: {dropout: 0.2}}"
+NETWORK = "{class_path: mlp, init_args: {dropout: 0.2}}"
 
 
 def start(work: Path, name: str, epochs: int) -> subprocess.Popen[bytes]:

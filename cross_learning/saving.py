@@ -1,5 +1,6 @@
 """Checkpoints that survive kills, and a clean stop on a scheduler's signals."""
 
+import contextlib
 import io
 import math
 import os
@@ -8,6 +9,7 @@ import signal
 import subprocess
 import threading
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -97,6 +99,9 @@ class RunCheckpoints(Checkpoint):
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         while self._handlers:
             signal.signal(*self._handlers.popitem())
+        if late := self._signal:  # it came after the last check
+            self._signal = 0
+            signal.raise_signal(late)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         if not self._signal:  # further signals must not cut a clean stop short
@@ -160,7 +165,7 @@ class RunCheckpoints(Checkpoint):
             print(f"\nStopped by {signal.Signals(number).name}. Saved {self.last_model_path}", flush=True)
             for logger in trainer.loggers:
                 logger.finalize("finished")
-            if number == _REQUEUE and "SLURM_JOB_ID" in os.environ:
+            if number == _REQUEUE:
                 _requeue()
         trainer.strategy.barrier()
         for each in _SIGNALS:
@@ -171,8 +176,25 @@ class RunCheckpoints(Checkpoint):
         raise SystemExit(0 if started_by_first and trainer.local_rank else 128 + number)
 
 
+@contextlib.contextmanager
+def requeueing() -> Iterator[None]:
+    """Answer SIGUSR1 between fits too, where there is nothing to save."""
+
+    def leave(number: int, frame: object) -> None:
+        _requeue()
+        raise SystemExit(128 + number)
+
+    before = _REQUEUE and signal.signal(_REQUEUE, leave)
+    try:
+        yield
+    finally:
+        if _REQUEUE and signal.getsignal(_REQUEUE) is leave:
+            signal.signal(_REQUEUE, before)
+
+
 def _requeue() -> None:
-    job = os.environ["SLURM_JOB_ID"]  # which is also unique to each task of an array
+    if (job := os.environ.get("SLURM_JOB_ID")) is None:  # which is also unique to each task of an array
+        return
     try:
         subprocess.run(["scontrol", "requeue", job], check=True)
     except (OSError, subprocess.CalledProcessError) as error:

@@ -12,6 +12,7 @@ from lightning.pytorch import LightningDataModule
 from torch.utils.data import DataLoader
 
 from datamodules.batches import Batch, Batches, outlive_stop_signals, unchanged
+from datamodules.delimited import MISSING
 from datamodules.errors import DataError, some
 from datamodules.names import look_alikes
 from datamodules.samples import STAGES, Samples
@@ -140,6 +141,12 @@ class SplitDataModule(LightningDataModule, abc.ABC):
         categories = (column.get("categories", []) for column in self.spec.get("columns", []))
         for names in (samples.domain_names, samples.class_names or [], *categories):
             problems += look_alikes(names)
+        if blank := [
+            name
+            for name in (*samples.domain_names, *(samples.class_names or []))
+            if name.casefold() in MISSING - {"none"}
+        ]:
+            problems.append(f"{some(blank)} is taken as a name. If it marks a missing value, remove those samples.")
         members = {stage: self._members(stage) for stage in STAGES}
         domains = {
             name: {stage: len(members[stage][t]) for stage in STAGES} for t, name in enumerate(samples.domain_names)
@@ -151,11 +158,11 @@ class SplitDataModule(LightningDataModule, abc.ABC):
         if untested := [name for name, counts in domains.items() if not counts["test"]]:
             problems.append(f"There is no test sample in {some(untested)}.")
         if copies := len(samples.contents) - len(np.unique(samples.contents)):
-            problems.append(f"{copies} files are copies of others. A drawn split keeps copies on one side.")
+            problems.append(f"{copies} samples are copies of others. A drawn split keeps copies on one side.")
         units = units_of(samples)
         if leaks := int(np.isin(units[self._stages == TEST], units[self._stages == TRAIN]).sum()):
-            problems.append(
-                f"The stated split puts {leaks} test samples in a group with, or as copies of, training ones."
+            problems.insert(
+                0, f"The stated split puts {leaks} test samples in a group with, or as copies of, training ones."
             )
         return {"classes": samples.class_names or [], "domains": domains, "problems": problems}
 
@@ -170,17 +177,19 @@ class SplitDataModule(LightningDataModule, abc.ABC):
         if trainer is not None:
             place = {"rank": trainer.global_rank, "ranks": trainer.world_size}
             if training:
-                loop: Any = trainer.fit_loop
-                place["seed"] = getattr(trainer.lightning_module, "seed", 0)
-                start = (loop.epoch_progress.current.processed, loop.epoch_loop.batch_progress.current.completed)
-                place["start"] = start if trainer.ckpt_path else (start[0], 0)
+                module = trainer.lightning_module
+                place["seed"] = getattr(module, "seed", 0)
+                fresh = (trainer.current_epoch, 0)
+                place["start"] = getattr(module, "position", fresh) if trainer.ckpt_path else fresh
         size = self.batch_size * (1 if training else _EVALUATION_BATCH_FACTOR)
         sampler = StepSampler(members, size, training, **place)
         inputs = self._inputs if self._features is None else self._features
         device = trainer.strategy.root_device if trainer is not None else torch.device("cpu")
         resident = self._keep_on_device(inputs, device)
         batches, pin = Batches(self._samples, None if resident else inputs, sampler), device.type == "cuda"
-        workers = 0 if resident else max(self.num_workers, pin)
+        workers = (
+            0 if resident else max(self.num_workers, pin and hasattr(inputs, "nbytes"))
+        )  # to prefetch our own arrays
         if not (workers or pin):
             return batches
         return DataLoader(

@@ -1,5 +1,6 @@
 """Domains given as torch Datasets."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -60,6 +61,7 @@ class DomainDataModule(SplitDataModule):
         shape = None
         for stage, datasets in enumerate(self._datasets):
             for name, dataset in datasets.items():
+                seen: Counter[int] = Counter()
                 with seeded((0,)):
                     for i in range(len(dataset)):
                         where = f"{STAGES[stage]}[{name!r}][{i}]"
@@ -72,7 +74,8 @@ class DomainDataModule(SplitDataModule):
                         keys.append(where)
                         targets.append(target.numpy())
                         content = value.double().numpy().tobytes() + target.numpy().tobytes()
-                        contents.append(fingerprints([where.encode() + content])[0])
+                        seen[first := int(fingerprints([content])[0])] += 1
+                        contents.append(first ^ seen[first])  # equal items can be different people
         if shape is None:
             raise DataError("The Datasets are empty. Give each domain some samples.")
         values, classes = self._targets(np.stack(targets).reshape(len(targets), -1))

@@ -2,9 +2,11 @@
 
 import codecs
 import csv
+import functools
 import io
 import itertools
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +18,7 @@ from datamodules.names import name_key
 
 MAX_BYTES = 2**30
 MISSING = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-", "\u2013", "\u2014"})
+_TOTALS = ("total", "totals", "grand total")
 _HEADER_SEARCH = 50
 _BOMS = ((codecs.BOM_UTF32_LE, "utf-32"), (codecs.BOM_UTF16_LE, "utf-16"), (codecs.BOM_UTF16_BE, "utf-16"))
 
@@ -50,9 +53,23 @@ class Table:
     rows: list[list[str]]
     lines: list[int]
     delimiter: str
+    usual_decimal: str | None = None  # for numbers that nothing else in the file settles
+
+    @functools.cached_property
+    def _positions(self) -> dict[str, int]:
+        return {name_key(column): position for position, column in enumerate(self.columns)}
+
+    @functools.cached_property
+    def decimal_mark(self) -> str | None:
+        """The decimal mark, if the cells that fit only one all fit the same."""
+        marks = set()
+        for cell in {cell for cells in self.rows for cell in cells if "." in cell or "," in cell}:
+            if len(fitting := [mark for mark, pattern in _NUMBER.items() if pattern.fullmatch(cell)]) == 1:
+                marks.add(fitting[0])
+        return marks.pop() if len(marks) == 1 else None
 
     def __contains__(self, name: str) -> bool:
-        return name_key(name) in map(name_key, self.columns)
+        return name_key(name) in self._positions
 
     def error(self, row: int, message: str) -> DataError:
         """Make an error that points at a row."""
@@ -62,7 +79,7 @@ class Table:
         """Return a column's cells."""
         if name not in self:
             raise DataError(f"{self.path} has no column {name!r}. Its columns are {some(self.columns)}.")
-        position = [name_key(column) for column in self.columns].index(name_key(name))
+        position = self._positions[name_key(name)]
         cells = [row[position] for row in self.rows]
         if not allow_empty and "" in cells:
             raise self.error(cells.index(""), f"{name!r} is empty. Fill it in or remove the row.")
@@ -81,20 +98,16 @@ class Table:
         mark = whole[0]
         if len(whole) == 2 and readings["."] != readings[","]:
             cell = next(cell for cell in distinct if readings["."][cell] != readings[","][cell])
-            mark = self._decimal_mark(cell, name, cells.index(cell))
+            mark = self._settle(cell, name, cells.index(cell))
         values = np.array([readings[mark].get(cell, np.nan) for cell in cells], dtype=np.float64)
         if (huge := np.abs(values) > np.finfo(np.float32).max).any():
             raise self.error(int(huge.argmax()), f"{cells[huge.argmax()]!r} in {name!r} is too large. Rescale it.")
         return values
 
-    def _decimal_mark(self, cell: str, name: str, row: int) -> str:
+    def _settle(self, cell: str, name: str, row: int) -> str:
         """Settle a cell such as 1,234 by the numbers in the other columns."""
-        marks = set()
-        for other in {other for cells in self.rows for other in cells if "." in other or "," in other}:
-            if len(fitting := [mark for mark, pattern in _NUMBER.items() if pattern.fullmatch(other)]) == 1:
-                marks.add(fitting[0])
-        if len(marks) == 1:
-            return marks.pop()
+        if mark := self.decimal_mark or self.usual_decimal:
+            return mark
         if "." in cell and self.delimiter != ";":
             return "."
         raise self.error(
@@ -167,7 +180,8 @@ def read_table(path: str | Path, required: Sequence[str], encoding: str | None =
         raise DataError(f"{path}, line {reader.line_num}: {error}. Check the quotes above it.") from error
     if not table.rows:
         raise DataError(f"{path} has a header but no rows. Check the export.")
-    if any(cell.casefold().rstrip(":") in ("total", "totals", "grand total") for cell in table.rows[-1][:1]):
+    totals = [i for i, cell in enumerate(table.rows[-1]) if cell.casefold().rstrip(":") in _TOTALS]
+    if any(all(row[i] != table.rows[-1][i] for row in table.rows[:-1]) for i in totals):
         raise table.error(-1, "this looks like a row of totals. Remove it.")
     _name_columns(table, header[:width])
     return table
@@ -181,6 +195,6 @@ def _name_columns(table: Table, header: list[str]) -> None:
     table.columns = [name for name in header if name]
     if len(table.columns) < len(header):
         table.rows = [list(itertools.compress(row, header)) for row in table.rows]
-    keys = [name_key(name) for name in table.columns]
-    if repeated := [name for name, key in zip(table.columns, keys, strict=True) if keys.count(key) > 1]:
+    keys = Counter(map(name_key, table.columns))
+    if repeated := [name for name in table.columns if keys[name_key(name)] > 1]:
         raise DataError(f"{table.path} repeats the heading {repeated[0]!r}. Rename or remove one of them.")

@@ -1,5 +1,6 @@
 """Decode an image of any common kind to 8-bit RGB of one size."""
 
+import errno
 import io
 import os
 import warnings
@@ -17,6 +18,7 @@ from datamodules.samples import fingerprints
 
 MAX_PIXELS = 100_000_000
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM")
+_LASTING = (errno.ENOENT, errno.EACCES, errno.EISDIR, errno.ENOTDIR, errno.ELOOP)
 _CHUNK = 32
 
 
@@ -55,6 +57,8 @@ def decode_image(path: str | Path, size: int) -> Decoded:
     except Image.UnidentifiedImageError:
         failure = "not an image"
     except Exception as error:  # damaged files raise many types
+        if getattr(error, "errno", None) not in (None, *_LASTING):  # so that a passing fault is never cached
+            raise DataError(f"Reading {path} failed ({error}). Try again.") from error
         failure = getattr(error, "strerror", None) or str(error)
     return Decoded(bytes(3 * size * size), 0, failure)
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from datamodules.errors import DataError, some
+from datamodules.samples import STAGE_NAMES
 
 EXTENSIONS = frozenset(["jpg", "jpeg", "jpe", "jfif", "png", "webp", "bmp", "tif", "tiff", "gif", "ppm", "pgm"])
 _UNSUPPORTED = frozenset(["heic", "heif", "avif", "svg", "dcm", "dng", "cr2", "nef", "psd"])
@@ -60,23 +61,25 @@ def find_images(root: Path) -> tuple[list[tuple[str, ...]], list[str]]:
     return found, problems
 
 
-def _wrapped(paths: list[tuple[str, ...]], level: int, depth: int) -> bool:
-    """Whether one folder at `level` holds all the folders, with room for `depth` names below it."""
-    inside = [path for path in paths if len(path) > level + 1]
-    return len({path[level] for path in inside}) == 1 and 2 * sum(len(p) > level + depth for p in inside) > len(inside)
+def _wrapper(paths: list[tuple[str, ...]], level: int, depth: int) -> str | None:
+    """The only folder at `level` that could hold a tree `depth` names deep, if it holds such trees one level down."""
+    inside = [path for path in paths if len(path) >= level + depth]
+    folders = {path[level] for path in inside}
+    deeper = sum(len(path) > level + depth for path in inside)
+    return folders.pop() if len(folders) == 1 and 2 * deeper > len(inside) else None
 
 
 def list_tree(root: Path) -> Listing:
     """List a tree. Folders that only wrap the domains, or a domain's classes, are looked through."""
     found, problems = find_images(root)
-    level = 0
-    while _wrapped(found, level, 3):
-        level += 1
+    level, inside = 0, found
+    while (wrapper := _wrapper(inside, level, 3)) is not None:
+        level, inside = level + 1, [path for path in inside if path[level : level + 1] == (wrapper,)]
     by_domain: dict[str, list[tuple[str, ...]]] = {}
-    for path in found:
+    for path in inside:
         if len(path) >= level + 3:
             by_domain.setdefault(path[level], []).append(path)
-    stray = ["/".join(path) for path in found if len(path) < level + 3]
+    stray = ["/".join(path) for path in sorted(set(found).difference(*by_domain.values()))]
     if 2 * len(stray) > len(found):
         raise DataError(
             f"{root} is not laid out as domain/class/image (it has {stray[0]!r}). Give the folder that holds the "
@@ -86,10 +89,10 @@ def list_tree(root: Path) -> Listing:
         problems.append(f"Left out for lying outside a class folder: {some(stray, 3)}.")
     listing = Listing(root, [], [], [], problems=problems)
     for domain, paths in by_domain.items():
-        label_level = level + 1 + _wrapped(paths, level + 1, 2)
+        label_level = level + 1 + (_wrapper(paths, level + 1, 2) is not None)
         folders = {domain.casefold(), *(path[label_level].casefold() for path in paths)}
-        if "test" in folders and all(len(path) > label_level + 2 for path in paths):
-            raise DataError(f"{root} has train and test folders in its tree. State that split in a manifest.")
+        if folders & STAGE_NAMES.keys() and all(len(path) > label_level + 2 for path in paths):
+            raise DataError(f"{root} has folders such as train or test in its tree. State that split in a manifest.")
         for path in paths:
             if len(path) > label_level + 1:
                 listing.paths.append("/".join(path))

@@ -8,10 +8,9 @@ from datamodules.delimited import MISSING, decode, read_table
 from datamodules.errors import DataError
 from datamodules.image_files import Listing
 from datamodules.names import name_key
-from datamodules.samples import FREE
+from datamodules.samples import FREE, STAGE_NAMES
 
-_SPLITS = {"train": 0, "training": 0, "val": 1, "valid": 1, "validation": 1, "dev": 1, "test": 2, "testing": 2}
-_LIST_NAME = re.compile(rf"(.+)[_-]({'|'.join(_SPLITS)})\.txt", re.IGNORECASE)
+_LIST_NAME = re.compile(rf"(.+)[_-]({'|'.join(STAGE_NAMES)})\.txt", re.IGNORECASE)
 
 
 def read_manifest(manifest: Path, root: Path) -> Listing:
@@ -49,9 +48,9 @@ def _read_csv(manifest: Path, root: Path) -> Listing:
     if "split" in table:
         listing.splits = []
         for row, cell in enumerate(table.text("split", allow_empty=True)):
-            if cell and cell.casefold() not in _SPLITS:
+            if cell and cell.casefold() not in STAGE_NAMES:
                 raise table.error(row, f"the split {cell!r} is unknown. Write train, val or test.")
-            listing.splits.append(_SPLITS.get(cell.casefold(), FREE))
+            listing.splits.append(STAGE_NAMES.get(cell.casefold(), FREE))
         if FREE in listing.splits and set(listing.splits) != {FREE}:
             raise table.error(listing.splits.index(FREE), "the split is empty here and stated elsewhere. Fill it in.")
     if "group" in table:
@@ -77,7 +76,7 @@ def _read_lists(folder: Path, root: Path) -> Listing:
                 listing.paths.append(path.as_posix())
                 listing.domains.append(named[1])
                 listing.labels.append(path.parent.name)
-                splits.append(_SPLITS[named[2].casefold()])
+                splits.append(STAGE_NAMES[named[2].casefold()])
     if not listing.paths:
         raise DataError(f"{folder} has no lists named like Art_train.txt. Give such a folder, or a CSV manifest.")
     listing.splits = splits

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 STAGES = ("train", "val", "test")
+STAGE_NAMES = {"train": 0, "training": 0, "val": 1, "valid": 1, "validation": 1, "dev": 1, "test": 2, "testing": 2}
 FREE = -1
 """In `Samples.stages`: the split decides."""
 

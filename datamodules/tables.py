@@ -62,12 +62,15 @@ class TableDataModule(SplitDataModule):
         special = [self._domain, self._target, *([self._group] if self._group else []), *self._ignore]
         table = read_table(self.root, [*special, *self._categorical], self._text_encoding)
         for name in sorted(table.columns, key=name_key):
+            if name_key(name) in map(name_key, special):
+                continue
             if name_key(name) in map(name_key, self._categorical):
                 self._values[name_key(name)] = columns.read_values(table, name, False, None)
-            elif name_key(name) not in map(name_key, special):
+            else:
                 self._values[name_key(name)] = columns.read_feature(table, name, self._decimal)
         if not self._values:
             raise DataError(f"{self.root} has no column left as a feature. Add one, or shorten ignore.")
+        self._decimal_found = self._decimal or table.decimal_mark
         domain_names, domains = index_names(table.text(self._domain))
         class_names, targets = self._targets(table)
         labels = [name_key(class_names[label]) for label in targets] if class_names else targets[:, 0].tolist()
@@ -84,6 +87,11 @@ class TableDataModule(SplitDataModule):
             f"{name!r} is missing in {count} rows, which get the training mean."
             for name, values in self._values.items()
             if values.dtype.kind == "f" and (count := np.isnan(values).sum())
+        ]
+        problems += [
+            f"{name!r} numbers the rows, and is used as a feature. If it is an identifier, list it under ignore."
+            for name, values in self._values.items()
+            if values.dtype.kind == "f" and len(values) > 10 and (np.diff(np.sort(values)) == 1).all()
         ]
         return Samples(domain_names, class_names, domains, targets, None, keys, keys, groups, problems=problems)
 
@@ -129,6 +137,7 @@ class TableDataModule(SplitDataModule):
             "input_std": columns.scaling(encoding, "std", 1.0),
             "columns": encoding,
             "domain_column": self._domain,
+            "decimal": self._decimal_found,
         }
 
     def adopt(self, spec: dict[str, Any]) -> None:

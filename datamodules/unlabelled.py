@@ -24,7 +24,7 @@ _log = logging.getLogger(__name__)
 
 
 def read_inputs(path: Path, spec: dict[str, Any], options: dict[str, Any]) -> Chunks:
-    """Read an image, a folder of images or a table, given the training data's spec and options."""
+    """Read an image, a folder of images or a table, given the training data's spec and predict's options."""
     if not path.exists():
         raise DataError(f"{path} does not exist. Check --inputs.")
     if spec.get("input_kind") == "image":
@@ -55,6 +55,7 @@ def _images(path: Path, shape: list[int], skip_unreadable: bool) -> Chunks:
 
 def _rows(path: Path, spec: dict[str, Any], options: dict[str, Any]) -> Chunks:
     table = read_table(path, [column["name"] for column in spec["columns"]], options.get("encoding"))
+    table.usual_decimal = spec["decimal"]
     values = torch.from_numpy(encode_table(table, spec["columns"], options.get("decimal")))
     domains = table.text(spec["domain_column"], allow_empty=True) if spec["domain_column"] in table else None
     for start in range(0, len(values), 16 * _ROWS):

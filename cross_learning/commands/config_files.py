@@ -58,4 +58,8 @@ def read_config(name: str) -> dict[str, Any]:
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None) or "it is not YAML"
         raise UsageError(f"{path}{f', line {mark.line + 1}' if mark else ''}: {problem}. Correct the file.") from error
     require(isinstance(config, dict), f"{path} holds no options. Give it sections such as model: and data:.")
+    for name in ("model", "data", "trainer", "sweep"):
+        if config.get(name, {}) is None:
+            del config[name]
+    require(isinstance(config.get("sweep", {}), dict), f"{path}: sweep is no section. Put seeds and the like under it.")
     return _tidy(config)

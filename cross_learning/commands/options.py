@@ -19,6 +19,8 @@ from cross_learning.modules.ranks import check_world
 Settings = dict[str, Any]
 DEFAULT_EPOCHS = 20
 _TRAINER_DEFAULTS = {"default_root_dir": "runs", "num_sanity_val_steps": 0, "enable_model_summary": False}
+# The parser would import the class_path of these options itself, and it knows no built-in names, so the key is masked.
+_FACTORIES, _MASK = ("network", "optimizer", "scheduler", "distance"), "masked_path"
 _MODULE_OPTIONS = {"gradient_clip_val": (None, "clip"), "accumulate_grad_batches": (1, "accumulate")}
 
 
@@ -34,6 +36,15 @@ def instantiate(section: Settings) -> Any:
     return resolve(section["class_path"], "class", {})(**section.get("init_args", {}), **section.get("dict_kwargs", {}))
 
 
+def _masked(value: Any, option: str = "") -> Any:
+    if not isinstance(value, dict):
+        return value
+    return {
+        _MASK if key == "class_path" and option in _FACTORIES else key: _masked(item, key)
+        for key, item in value.items()
+    }
+
+
 def _sort_arguments(args: Sequence[str]) -> tuple[list[Settings], list[str]]:
     """Return the contents of the config files, and the typed options with those that choose a class first."""
     configs, classes, others = [], [], []
@@ -42,15 +53,18 @@ def _sort_arguments(args: Sequence[str]) -> tuple[list[Settings], list[str]]:
         argument = rest.pop(0)
         flag, joined, value = argument.partition("=")
         flag = flag.removesuffix(".class_path") if flag.count(".") == 1 else flag
-        if not (flag in ("-c", "--config", "--model", "--data") or (flag.startswith("--") and "epsilon" in flag)):
+        special = flag.startswith("--") and (
+            "epsilon" in flag or flag.endswith(_FACTORIES) or flag == "--method_options"
+        )
+        if not (special or flag in ("-c", "--config", "--model", "--data")):
             others.append(argument)
             continue
         require(bool(joined or rest), f"{flag} needs a value.")
         value = value if joined else rest.pop(0)
         if flag in ("-c", "--config"):
             configs.append(read_config(value))
-        elif "epsilon" in flag:
-            others += [flag, spell_infinity(value)]
+        elif special:
+            others += [flag, spell_infinity(value).replace("class_path", _MASK)]
         elif value.endswith((".yaml", ".yml")):
             configs.append({flag[2:]: read_config(value)})
         else:
@@ -125,9 +139,9 @@ class Options(LightningCLI):
         configs = [{k: v for k, v in config.items() if k not in ("model", "data")} for config in self._configs]
         typed, rest = [], list(self._typed)
         while rest:
-            if not re.match(r"--(model|data)\b(?!\.help)|--print_config", argument := rest.pop(0)):
+            if not re.match(r"--(model|data)\b(?!\.help)", argument := rest.pop(0)):
                 typed.append(argument)
-            elif "=" not in argument and argument != "--print_config":
+            elif "=" not in argument:
                 del rest[:1]
         self._parse({}, configs, typed)
 
@@ -139,6 +153,9 @@ class Options(LightningCLI):
     def parse(self, stored: Settings) -> None:
         """Parse all the options, on top of those stored in a checkpoint."""
         self._parse(stored, self._configs, self._typed)
+        if "--print_config" in self._typed:
+            print(yaml.safe_dump(self.settings, sort_keys=False))
+            raise SystemExit(0)
         self._set_seed()
 
     def _parse(self, stored: Settings, configs: list[Settings], typed: list[str]) -> None:
@@ -147,13 +164,17 @@ class Options(LightningCLI):
             "data": {"class_path": _implied_data(self._configs, self._typed)},
         }
         layers = [classes | stored, *configs]
-        args = [part for layer in layers if layer for part in ("--config", yaml.safe_dump(layer, sort_keys=False))]
+        args = [
+            part for layer in layers if layer for part in ("--config", yaml.safe_dump(_masked(layer), sort_keys=False))
+        ]
         try:
-            self.config = self.parser.parse_args([*args, *typed])
+            self.config = self.parser.parse_args([*args, *(arg for arg in typed if arg != "--print_config")])
         except argparse.ArgumentError as error:
             raise UsageError(one_line(str(error), self._command)) from error
         self.config.pop("config", None)
-        self.settings: Settings = yaml.safe_load(self.parser.dump(self.config, skip_unset=False))
+        self.settings: Settings = yaml.safe_load(
+            self.parser.dump(self.config, skip_unset=False).replace(_MASK, "class_path")
+        )
 
     def instantiate_classes(self) -> None:
         """Deferred to `make_trainer` and `instantiate`."""

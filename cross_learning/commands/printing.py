@@ -8,6 +8,7 @@ from cross_learning.modules.base import DomainModule
 from cross_learning.modules.metrics import split_metric
 
 _MOST_ROWS = 20
+_MOST_PROBLEMS = 5
 
 
 def table(rows: Sequence[Sequence[object]]) -> str:
@@ -41,6 +42,12 @@ def results_table(model: LightningModule, metrics: Mapping[str, float], stages: 
     for title, ending in (("mean over domains", "_mean"), ("all samples", "")):
         rows.append([title, *(metrics.get(tag + ending) for tag in tags.values())])
     return table([["domain", *tags], *rows])
+
+
+def describe_problems(problems: Sequence[str]) -> list[str]:
+    """The first few of a data set's problems."""
+    more = [f"cross-learning inspect lists all {len(problems)} of these."] * (len(problems) > _MOST_PROBLEMS)
+    return [f"Note: {problem}" for problem in (*problems[:_MOST_PROBLEMS], *more)]
 
 
 class EpochLines(Callback):

@@ -1,24 +1,29 @@
 """A run's folder, and the options that its checkpoints hand to a later command."""
 
+import contextlib
 import itertools
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock, Timeout
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
 
 from cross_learning.checkpoints import KEY
 from cross_learning.commands.options import Settings
-from cross_learning.errors import require
+from cross_learning.errors import UsageError, require
 from cross_learning.factories import UNSTORED
 
+_LOCK_SECONDS = 10  # for the job before this one to finish leaving
 OF_THE_JOB = ("accelerator", "devices", "num_nodes", "strategy", "default_root_dir", "max_time", "enable_progress_bar")
 
 
 def is_first_process() -> bool:
     """Whether this is rank 0, before any Trainer can tell."""
-    return all(os.environ.get(name, "0") == "0" for name in ("RANK", "LOCAL_RANK", "NODE_RANK", "SLURM_PROCID"))
+    names = ["RANK"] if "RANK" in os.environ else ["LOCAL_RANK", "NODE_RANK", "SLURM_PROCID"]
+    return all(os.environ.get(name, "0") == "0" for name in names)
 
 
 def new_run(root: Path) -> Path:
@@ -31,6 +36,19 @@ def new_run(root: Path) -> Path:
         except FileExistsError:
             require(root.is_dir(), f"{root} is not a folder. Give another --trainer.default_root_dir.")
     return root / f"version_{number}"
+
+
+@contextlib.contextmanager
+def exclusive(run: Path) -> Iterator[None]:
+    """Keep a second job out of a run's folder."""
+    with contextlib.ExitStack() as held:
+        if is_first_process():
+            run.mkdir(parents=True, exist_ok=True)
+            try:
+                held.enter_context(FileLock(run / ".lock", timeout=_LOCK_SECONDS))
+            except Timeout:
+                raise UsageError(f"Another job is training in {run}. Wait for it, or give another --name.") from None
+        yield
 
 
 def named_run(root: Path, name: str | None) -> Path:
@@ -86,3 +104,4 @@ class StoreTrainerSettings(Callback):
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         checkpoint.setdefault(KEY, {}).update(self._settings)
+        checkpoint.get("callbacks", {}).pop("Timer", None)  # so that max_time counts for each job anew

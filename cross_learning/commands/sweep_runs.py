@@ -110,8 +110,8 @@ class Runner:
                 lrs = sorted(store.plan.lrs[name])
                 candidate = Candidate(name, None, lrs[len(lrs) // 2])
                 self.run(candidate, 0, again=not store.checkpoint(candidate).exists())
-                if error := store.result(candidate, 0).get("error"):
-                    raise UsageError(f"The {name} run failed, and the grid of epsilon depends on it: {error}")
+                if failure := store.result(candidate, 0).get("error"):
+                    raise UsageError(f"The {name} run failed, and the grid of epsilon depends on it: {failure}")
                 extremes[name] = load(store.checkpoint(candidate))
             data, device = (
                 self._data_for(0),
@@ -120,7 +120,10 @@ class Runner:
             model = instantiate(store.plan.model(Candidate(method, 1.0, store.plan.lrs[method][0])))
             model.build(data.spec)
             model.attach(data, device)
-            model.take_weights(tasks_from=extremes["agnostic"], central_from=extremes["consensus"])
+            try:
+                model.take_weights(tasks_from=extremes["agnostic"], central_from=extremes["consensus"])
+            except UsageError as error:
+                raise UsageError(f"{method} has another network than the extremes. Give its --epsilons.") from error
             data.trainer = None
             distance = float(model.to(device).measure_distances(data).mean())
             store.plan.epsilons[method] = grid_below(distance)

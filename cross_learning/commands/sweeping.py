@@ -12,7 +12,7 @@ from lightning.pytorch.cli import LightningArgumentParser
 
 from cross_learning.commands.options import Options, Settings, instantiate
 from cross_learning.commands.parser_errors import options_of
-from cross_learning.commands.printing import table
+from cross_learning.commands.printing import describe_problems, table
 from cross_learning.commands.runs import OF_THE_JOB
 from cross_learning.commands.sweep_runs import Runner
 from cross_learning.errors import TrainingError, require
@@ -23,6 +23,7 @@ from cross_learning.experiments.store import Store
 from cross_learning.factories import resolve
 from cross_learning.modules.base import DomainModule
 from cross_learning.modules.constrained import ConstrainedModule
+from cross_learning.saving import requeueing
 from datamodules.errors import some
 
 _PER_METHOD = list[float] | dict[str, list[float]] | None
@@ -81,6 +82,7 @@ def _for_method(settings: Settings, option: str, method: str, methods: Sequence[
 def _plan(settings: Settings) -> Plan:
     require(settings["seeds"] >= 1, f"--seeds is {settings['seeds']}. Give 1 or more.")
     require("lr" in settings["model"]["init_args"], "sweep compares networks over domains. For this model use fit.")
+    require(settings["trainer"]["max_time"] is None, "max_time would give the runs unequal training. Use max_epochs.")
     plan = Plan(models := _models(settings), {}, settings["seeds"])
     for name, section in models.items():
         plan.lrs[name] = _for_method(settings, "lrs", name, list(models)) or [float(section["init_args"]["lr"])]
@@ -110,11 +112,13 @@ def _describe(plan: Plan, data: Any, settings: Settings) -> tuple[Settings, Sett
     return shared, {
         "spec": {key: data.spec[key] for key in ("domains", "classes")},
         "metric": model.metric,
+        "notes": describe_problems(data.summary()["problems"]),
         "counts": {stage: len(values) for stage, values in ids.items()},
         **{key: options.get(key) for key in ("train_per_class", "val_per_class")},
     }
 
 
+@requeueing()
 def sweep(args: Sequence[str]) -> None:
     """Run the methods over epsilon and seeds, select on validation, and report."""
     options = Options("sweep", args, _add_sweep_options)
@@ -129,6 +133,8 @@ def sweep(args: Sequence[str]) -> None:
         ranks = options.make_trainer(**Runner.trainer_overrides(settings)).world_size
         require(ranks == 1, "A sweep's runs take one device each. To use more, start one --shard per device.")
         description, runner = _describe(plan, data, settings), Runner(options, store, data)
+        for note in description[1]["notes"]:
+            print(note)
         with store.lock():
             store.join(plan, *description)
             runner.derive_epsilons()

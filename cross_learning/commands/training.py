@@ -14,19 +14,19 @@ from lightning.pytorch.cli import LightningArgumentParser
 from cross_learning.checkpoints import KEY, read_checkpoint
 from cross_learning.commands import runs
 from cross_learning.commands.options import DEFAULT_EPOCHS, Options, Settings, instantiate
-from cross_learning.commands.printing import EpochLines, results_table
+from cross_learning.commands.printing import EpochLines, describe_problems, results_table
 from cross_learning.errors import TrainingError, require
 from cross_learning.files import write_json, write_text
 from cross_learning.modules.base import DomainModule
 from cross_learning.saving import RunCheckpoints
-
-_MOST_PROBLEMS = 5
+from datamodules.errors import some
 
 
 def _add_run_options(parser: LightningArgumentParser) -> None:
     parser.add_argument("--ckpt_path", type=str | None, help="A checkpoint's path, or last or best of the named run.")
     parser.add_argument("--name", type=str | None, help="The run's folder within trainer.default_root_dir.")
     parser.add_argument("--checkpoint_minutes", type=float, default=10.0, help="How often fit saves within an epoch.")
+    parser.add_argument("--new_data", action="store_true", help="Score data that shares no sample with the run's.")
 
 
 def _say(message: str) -> None:
@@ -104,7 +104,13 @@ def fit(args: Sequence[str]) -> None:
             path is not None and last.samefile(path),
             f"{run} already holds a run. Add --ckpt_path last to continue it, or give another --name.",
         )
+    seed = checkpoint[KEY].get("seed_everything") if checkpoint else None
+    require(seed in (None, settings["seed_everything"]), f"The run's seed is {seed}. Leave --seed_everything out.")
     model, data = _build(settings, checkpoint, resuming=True)
+    interval = settings["trainer"]["val_check_interval"]
+    if isinstance(interval, int) and settings["trainer"]["check_val_every_n_epoch"]:
+        steps = len(data.train_dataloader())
+        require(interval <= steps, f"An epoch has {steps} steps. Lower --trainer.val_check_interval to at most that.")
     if checkpoint is not None and _finished(checkpoint, settings["trainer"]):
         _say(f"The run is finished; raise --trainer.max_epochs to train on. Checkpoint: {path}")
         return
@@ -119,10 +125,11 @@ def fit(args: Sequence[str]) -> None:
     callbacks = [runs.StoreTrainerSettings(settings), *[EpochLines()] * lines, *[saver] * saving]
     trainer = options.make_trainer(callbacks, [runs.run_logger(run)], enable_progress_bar=bar)
     _introduce(data, run, path)
-    if runs.is_first_process() and not (path and (run / "config.yaml").exists()):
-        _save_config(run, settings)
     try:
-        trainer.fit(model, datamodule=data, ckpt_path=path, weights_only=True)
+        with runs.exclusive(run):
+            if runs.is_first_process() and not (path and (run / "config.yaml").exists()):
+                _save_config(run, settings)
+            trainer.fit(model, datamodule=data, ckpt_path=path, weights_only=True)
     except TrainingError as error:
         kept = [file for name in ("last_good", "last") if (file := run / "checkpoints" / f"{name}.ckpt").exists()]
         raise TrainingError(f"{error} Last good checkpoint: {kept[0]}" if kept else str(error)) from error
@@ -144,10 +151,10 @@ def _introduce(data: Any, run: Path, resumed: Path | None) -> None:
         summary = data.summary()
         counts = [sum(domain[stage] for domain in summary["domains"].values()) for stage in ("train", "val", "test")]
         _say("{} domains with {} training, {} validation and {} test samples.".format(len(summary["domains"]), *counts))
-        for problem in summary["problems"][:_MOST_PROBLEMS]:
-            _say(f"Note: {problem}")
-        if len(summary["problems"]) > _MOST_PROBLEMS:
-            _say(f"Note: cross-learning inspect lists all {len(summary['problems'])} of these.")
+        if classes := summary["classes"]:
+            _say(f"{len(classes)} classes: {some(classes, 5)}")
+        for line in describe_problems(summary["problems"]):
+            _say(line)
     _say(f"Run: {run}" + (f", resumed from {resumed}" if resumed else ""))
 
 
@@ -165,17 +172,18 @@ def _evaluate(command: str, stage: str, args: Sequence[str]) -> None:
     require(path is not None, f"{command} needs trained weights. Give --ckpt_path, which fit prints when it ends.")
     assert path is not None and checkpoint is not None
     model, data = _build(options.settings, checkpoint, resuming=False)
-    run = runs.run_of(path)
+    run, model.new_data = runs.run_of(path), options.settings["new_data"]
     trainer = options.make_trainer(enable_progress_bar=_shows_bar(options.settings), enable_checkpointing=False)
     getattr(trainer, command)(model, datamodule=data, ckpt_path=path, verbose=False, weights_only=True)
     scores = _finite(trainer.callback_metrics)
     require(bool(scores), f"This run has no {stage} samples. Train with a --data.{stage}_fraction above 0.")
     if trainer.is_global_zero:
+        ends = model.history[-1] if getattr(model, "history", None) else {}
+        print(results_table(model, ends | scores, [stage]))
         if stage == "test" and options.settings["trainer"]["logger"] is not False:
             (logger := runs.run_logger(run)).log_metrics(scores, step=_epochs_done(checkpoint) - 1)
             logger.finalize("success")
-        scores = (model.history[-1] if getattr(model, "history", None) else {}) | scores
-        print(results_table(model, scores, [stage]))
+        scores = ends | scores
         file = run / "metrics.json"
         earlier = json.loads(file.read_bytes()) if file.exists() else {}
         write_json(file, {name: value for name, value in earlier.items() if not name.startswith(f"{stage}/")} | scores)

@@ -33,6 +33,7 @@ def per_domain(epsilon: Epsilon, domains: Sequence[str]) -> list[float]:
     """One value for each domain, in their order."""
     values = checked_values(epsilon)
     if isinstance(epsilon, Mapping):
+        epsilon = {str(name): value for name, value in epsilon.items()}
         require(set(epsilon) == set(domains), f"epsilon names {list(epsilon)}. Name exactly the domains {domains}.")
         return [float(epsilon[name]) for name in domains]
     if isinstance(epsilon, list | tuple):

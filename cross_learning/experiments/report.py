@@ -109,7 +109,8 @@ def _constraints(outcome: Outcome, candidate: Candidate) -> Iterator[str]:
 def _sections(outcome: Outcome, checkpoint: str | None) -> Iterator[str]:
     lines = [*outcome.verdict, *([f"Checkpoint: {checkpoint}"] if checkpoint else [])]
     yield f"<div class=verdict>{''.join(_tag('p', line) for line in lines)}</div>"
-    yield _tag("p", describe_data(outcome), "note")
+    for note in (describe_data(outcome), *outcome.store.data["notes"]):
+        yield _tag("p", note, "note")
     if curves := figures.score_against_epsilon(outcome):
         yield _tag("h2", "Test score against epsilon")
         yield _image(curves, "Test score against epsilon, with both extremes")

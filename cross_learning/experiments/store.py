@@ -2,32 +2,26 @@
 
 import dataclasses
 import json
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from filelock import BaseFileLock, FileLock
 
-from cross_learning.errors import UsageError, require
+from cross_learning.errors import require
 from cross_learning.experiments.plan import Candidate, Plan
 from cross_learning.files import replacing, write_json, write_text
 
 FORMAT = 1
 
 
-def _differences(stored: Any, given: Any, name: str = "") -> Iterator[str]:
-    """Options that only one side knows belong to another release, and are passed over."""
-    if isinstance(stored, dict) and isinstance(given, dict) and name not in ("models", "epsilons"):
-        for key in stored:
-            if key in given:
-                yield from _differences(stored[key], given[key], f"{name}.{key}".lstrip("."))
-    elif name == "models" and list(stored) == list(given):
-        yield from _differences(stored, given, "methods")
-    elif name == "models":
-        yield f"methods was {list(stored)} and is {list(given)}"
-    elif stored != given:
-        yield f"{name.replace('.init_args', '')} was {stored} and is {given}"
+def _options(settings: dict[str, Any], plan: Plan) -> dict[str, Any]:
+    """Every option by its dotted name, as JSON gives it back."""
+    options = {"methods": list(plan.models), **settings}
+    sections = {name: options.pop(name) for name in ("data", "trainer")}
+    sections |= {name: {"class": model["class_path"], **model["init_args"]} for name, model in plan.models.items()}
+    options |= {f"{section}.{name}": value for section, values in sections.items() for name, value in values.items()}
+    return json.loads(json.dumps(options | {"lrs": plan.lrs}))
 
 
 class Store:
@@ -56,10 +50,13 @@ class Store:
         """Start a sweep, or check that this is the one already there. Only the number of seeds may grow."""
         if (self.folder / "sweep.json").exists():
             self.load()
-            given = json.loads(json.dumps(settings | {"models": plan.models, "lrs": plan.lrs}))
-            stored = self.settings | {"models": self.plan.models, "lrs": self.plan.lrs}
-            if difference := next(_differences(stored, given), None):
-                raise UsageError(f"{self.folder} holds another sweep: {difference}. Repeat it, or change --output.")
+            stored, given = _options(self.settings, self.plan), _options(settings, plan)
+            for name, value in stored.items():  # options that only one side has belong to another release
+                require(
+                    given.get(name, value) == value,
+                    f"{self.folder} holds another sweep: {name} was {value} and is {given.get(name)}. Repeat its "
+                    "options, or change --output.",
+                )
             self.plan.seeds = max(self.plan.seeds, plan.seeds)
         else:
             self.plan, self.settings, self.data = plan, settings, data

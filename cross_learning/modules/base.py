@@ -6,6 +6,7 @@ from typing import Any, Literal, cast
 
 import numpy as np
 import torch
+from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -21,6 +22,10 @@ from cross_learning.modules.position import place_loop
 from cross_learning.modules.predictor import Batch
 from cross_learning.modules.ranks import gather, settle_buckets, touching
 from cross_learning.networks.tasks import trainable
+
+_STILL_POOLED = (
+    "Training stopped within the warm start, so this is consensus. Train on, or lower warm_start or max_epochs."
+)
 
 
 class DomainModule(DomainEvaluator):
@@ -99,6 +104,8 @@ class DomainModule(DomainEvaluator):
         """What a user should know about how the run ended."""
         if self.health.fallen_for:
             return [f"Warning: training ended little better than guessing, after doing well. {self.remedy()}"]
+        if self._pooled and self.tasks is not None:
+            return [_STILL_POOLED]
         if self.central is not None and not self.central_trained and len(self.history) > 1:
             return ["No constraint was active, so this is agnostic training. Lower --model.epsilon to share."]
         return []
@@ -154,6 +161,9 @@ class DomainModule(DomainEvaluator):
         self._synchronize()
         constraints = self._after_epoch(totals)
         self.history.append(constraints)
+        for shown in (self.trainer.callback_metrics, self.trainer.progress_bar_metrics):
+            for name in [name for name in shown if name.startswith("val/")]:
+                del shown[name]  # not every epoch need be validated, and these describe earlier weights
         rate = float(self.trainer.optimizers[0].param_groups[0]["lr"])
         self._publish(self._scores("train", totals) | constraints | {"lr": rate})
         self.health.record(skill(totals, self.spec, balanced=self._class_weights is not None))
@@ -223,6 +233,10 @@ class DomainModule(DomainEvaluator):
         self._start_schedule(self.current_epoch)
         self._restore_sums()
         dashboard.lay_out(self.trainer, self._all_options(), self.metric)
+
+    def on_train_end(self) -> None:
+        if self.trainer.should_stop and self._pooled and self.tasks is not None:  # such as by early stopping
+            rank_zero_warn(_STILL_POOLED)
 
     def _epochs(self) -> int:
         """How many epochs the run will take, or 0 if that is open."""

@@ -36,7 +36,7 @@ class DomainEvaluator(DomainPredictor):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self._weigh_classes = class_weights
+        self._weigh_classes = self.hparams["class_weights"]  # whose keys are text, even for numbered classes
         self.metric = metric or ""
         self._sums: dict[str, DomainSums] = {}  # outside the module tree, which Lightning may cast to bfloat16
         self._pooled = False

@@ -105,6 +105,8 @@ class FunctionalCrossLearning(ConstrainedModule):
             classifies or self._distance not in FOR_CLASSES.values(),
             f"distance {self._distance_option} compares class probabilities. In regression use squared or absolute.",
         )
+        shape = self._distance(*torch.zeros(2, 3, len(self.spec.get("classes") or self.rescale.scale))).shape
+        require(shape == (3,), f"distance gives shape {list(shape)} for 3 rows. It must give one value per row.")
         self.multipliers = np.zeros(len(self.epsilon))
 
     def _send_multipliers(self) -> None:
@@ -116,6 +118,7 @@ class FunctionalCrossLearning(ConstrainedModule):
         self._send_multipliers()
 
     def on_train_end(self) -> None:
+        super().on_train_end()
         if self.constrained and self.central_trained:
             self._synchronize()
             scores = self._by_domain("train/distance", self.measure_distances(self._data))

@@ -38,8 +38,9 @@ SCHEDULERS: dict[str, Callable[..., LRScheduler]] = {"cosine": cosine, "constant
 def make_optimizer(
     factory: Factory, groups: Iterable[list[torch.nn.Parameter]], lr: float, weight_decay: float, fuse: bool
 ) -> Optimizer:
-    """Build one optimizer with a parameter group per network. Arguments bound to the factory win over ours."""
+    """Build one optimizer with a parameter group per network. A weight decay bound to the factory wins over ours."""
     make = resolve(factory, "optimizer", OPTIMIZERS)
+    require("lr" not in getattr(make, "keywords", ()), "The optimizer's init_args hold lr. Give it as --model.lr.")
     offered: dict[str, Any] = {"lr": lr, "weight_decay": weight_decay}
     if fuse and isinstance(factory, str) and factory in OPTIMIZERS:
         offered["fused"] = True

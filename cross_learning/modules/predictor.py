@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from cross_learning.checkpoints import KEY, header
+from cross_learning.checkpoints import KEY, header, read_checkpoint
 from cross_learning.errors import UsageError, require
 from cross_learning.factories import UNSTORED, Factory, import_path, to_builtins
 from cross_learning.modules.ranks import check_world
@@ -17,6 +17,7 @@ from cross_learning.networks.pretrained import FrozenBackbone, is_pretrained, pr
 from cross_learning.networks.tasks import NetworkList, NetworkStack, TaskNetworks
 
 Batch = dict[str, Any]
+_STAGES = ("train", "val", "test")
 
 
 class DomainPredictor(StoredModule):
@@ -44,6 +45,8 @@ class DomainPredictor(StoredModule):
         self.tasks: TaskNetworks | None = None
         self.central: nn.Module | None = None
         self.backbone: FrozenBackbone | None = None
+        self.new_data = False
+        """Set it to score data that shares no sample with the run's."""
         self._trained_on = torch.empty(0, dtype=torch.int64)  # fingerprints of every sample that the weights have seen
         self._split: dict[str, Tensor] = {}
 
@@ -57,12 +60,13 @@ class DomainPredictor(StoredModule):
 
     def build(self, spec: dict[str, Any]) -> None:
         """Make the networks for a datamodule's `spec`, all from one initialisation. `Trainer` calls this for you."""
-        earlier = load(self._start_from) if self._start_from else None
-        if earlier is None:
+        if not self._start_from:
             self._build(spec, download=True)
             return
-        assert isinstance(earlier, DomainPredictor), f"{self._start_from} has no networks to start from."
-        for key in ("classes", "input_kind"):
+        unstored = read_checkpoint(self._start_from)["hyper_parameters"].get("network") == UNSTORED
+        earlier = load(self._start_from, **{"network": self._network} if unstored else {})
+        require(isinstance(earlier, DomainPredictor), f"{self._start_from} has no networks to start from. Use another.")
+        for key in ("classes", "input_kind", *["input_shape"] * ("columns" not in spec)):
             require(earlier.spec.get(key) == spec.get(key), f"start_from has other {key} than this data. Use another.")
         counts = {key: spec[key] for key in ("domains", "counts", "class_counts") if key in spec}
         self._build({key: value for key, value in earlier.spec.items() if key != "stacked"} | counts, download=False)
@@ -125,6 +129,11 @@ class DomainPredictor(StoredModule):
         check_world(self.trainer)
         self.seed = self.trainer.strategy.broadcast(self.seed)
         spec = getattr(self._data, "spec", None)
+        raw_numbers = spec is not None and ("columns" in spec or not spec.get("classes"))
+        require(
+            not (raw_numbers and self.trainer.precision in ("bf16-true", "16-true")),
+            f"{self.trainer.precision} would round features and targets before they are scaled. Use bf16-mixed.",
+        )
         if not self.spec:
             require(spec is not None, "There is no datamodule with a spec. Pass one, such as DomainDataModule.")
             assert spec is not None
@@ -158,18 +167,33 @@ class DomainPredictor(StoredModule):
         return data.sample_ids(stage) if data is not None and hasattr(data, "sample_ids") else self._trained_on[:0]
 
     def on_fit_start(self) -> None:
-        self._split = {stage: self._sample_ids(stage) for stage in ("train", "val", "test")}
-        self._trained_on = torch.cat([self._trained_on, self._split["train"]]).unique()
+        split = {stage: self._sample_ids(stage) for stage in _STAGES}
+        if self._start_from and not self._split:
+            for stage in ("val", "test"):
+                seen = int(torch.isin(split[stage], self._trained_on).sum())
+                require(
+                    not seen, f"start_from was trained on {seen} of these {stage} samples. Keep its split and draw."
+                )
+        self._split = split
+        self._trained_on = torch.cat([self._trained_on, split["train"]]).unique()
 
     def _refuse_seen_samples(self, stage: str) -> None:
-        ids, stated = self._sample_ids(stage), self._split.get(stage, self._trained_on[:0])
-        seen = ids[torch.isin(ids, self._trained_on)]
-        if not self._start_from:  # copies that the run's own split stated on both sides were reported at its start
-            seen = seen[~torch.isin(seen, stated)]
+        if not self._split:
+            return
+        ids, train = self._sample_ids(stage), self._split["train"]
+        stated_on_both_sides = train[torch.isin(train, self._split[stage])]  # which the run reported at its start
+        seen = int((torch.isin(ids, self._trained_on) & ~torch.isin(ids, stated_on_both_sides)).sum())
         require(
-            not len(seen),
-            f"{len(seen)} of the {len(ids)} {stage} samples were trained on, because the data or its split has "
-            "changed. Restore both, or train again.",
+            not seen,
+            f"{seen} of the {len(ids)} {stage} samples were trained on, because the data or its split has changed. "
+            "Restore both, or train again.",
+        )
+        unknown = int((~torch.isin(ids, torch.cat(list(self._split.values())))).sum())
+        gone = int((~torch.isin(train, torch.cat([self._sample_ids(each) for each in _STAGES]))).sum())
+        require(
+            self.new_data or not (unknown and gone),
+            f"{unknown} {stage} samples are new and {gone} training samples are gone, so these may be those, edited or "
+            "saved again. Restore the data, or vouch for it with --new_data (in Python, model.new_data = True).",
         )
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:

@@ -15,6 +15,10 @@ from cross_learning.networks.tasks import trainable
 
 def check_world(trainer: Trainer) -> None:
     """Refuse a job whose launcher started another number of processes than the trainer expects."""
+    require(
+        getattr(trainer.strategy, "_start_method", "popen") == "popen",
+        "Forked or spawned ranks cannot hand their networks back. Use the strategy ddp from a script, or one device.",
+    )
     expected = trainer.num_devices * trainer.num_nodes
     if TorchElasticEnvironment.detect():
         launcher, started = "torchrun", int(os.environ["WORLD_SIZE"])

@@ -38,7 +38,10 @@ def make_network(factory: Factory | None, input_shape: Sequence[int], num_output
     """Call the factory with as much of the input's shape and the number of outputs as it takes."""
     require(not isinstance(factory, nn.Module), "network is one built module. Give a function that builds it.")
     make = resolve(factory or ("small_cnn" if len(input_shape) == 3 else "mlp"), "network", NETWORKS)
-    parameters = inspect.signature(make).parameters
+    try:
+        parameters = inspect.signature(make).parameters
+    except ValueError as error:
+        raise UsageError(f"The network does not take its init_args ({error.__cause__}). Correct them.") from error
     offered = {"input_shape": tuple(input_shape), "num_outputs": num_outputs, "num_classes": num_outputs}
     named = {name: value for name, value in offered.items() if name in parameters}
     required = [p for p in parameters.values() if p.default is p.empty and p.kind < p.VAR_POSITIONAL]

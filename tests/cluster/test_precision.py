@@ -7,7 +7,7 @@ from lightning.pytorch import Callback
 from lightning.pytorch.plugins import MixedPrecision
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from cross_learning import Agnostic, FunctionalCrossLearning, ParametricCrossLearning
+from cross_learning import Agnostic, FunctionalCrossLearning, ParametricCrossLearning, UsageError
 from datamodules import DomainFolderDataModule
 from tests.helpers import ALGORITHM_1, datamodule, flat, plain, tensors, trainer
 
@@ -99,3 +99,8 @@ def test_streamed_and_resident_images_train_alike_on_a_gpu(tree, monkeypatch):
         trainer(2, accelerator="cuda").fit(model, DomainFolderDataModule(tree, image_size=8, augment=True))
         results.append(flat(model))
     torch.testing.assert_close(*results)
+
+
+def test_pure_bf16_is_refused_for_raw_numbers():
+    with pytest.raises(UsageError, match="bf16-mixed"):
+        trainer(precision="bf16-true").fit(Agnostic(), datamodule(tensors(classes=0)))

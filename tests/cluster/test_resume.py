@@ -4,13 +4,17 @@ import errno
 import os
 import random
 import shutil
+import signal
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import Callback, ModelCheckpoint
 
 import cross_learning
+from cross_learning.commands import runs
+from cross_learning.saving import requeueing
 from datamodules import DomainDataModule
 from tests.cluster.scenarios import MODELS, new_model, noisy, stoppable_fit, uneven_data
 from tests.helpers import IMAGES, assert_same_state, noisy_network, picture, saved_state, tensors, trainer
@@ -86,12 +90,38 @@ def test_typed_options_win_and_are_printed(tree, cli):
         ("--model Agnostic", "method cannot change"),
         ("--model.epsilon 0", "epsilon moved"),
         ("--data.split_seed 1", "cannot change its split"),
+        ("--seed_everything 1", "seed is 0"),
         ("--data.image_size 9", "input_shape"),
     ],
 )
 def test_a_changed_network_method_or_split_is_refused(tree, cli, refused, change, message):
     cli(FIT)
     assert message in refused(f"fit --ckpt_path {LAST} --trainer.max_epochs 3 {change}")
+
+
+def test_reloading_the_loaders_skips_nothing_after_a_resume():
+    for folder, stop in (("whole", None), ("resumed", (0, 2)), ("resumed", None)):
+        stoppable_fit(new_model("exact"), uneven_data(), folder, stop, reload_dataloaders_every_n_epochs=1)
+    assert_same_state(*(saved_state(f"{run}/checkpoints/last.ckpt") for run in ("whole", "resumed")))
+
+
+def test_max_time_counts_for_each_job_and_a_second_job_is_kept_out(tree, cli, refused, monkeypatch):
+    cli(f"{FIT} --trainer.max_time 01:00:00:00")
+    assert "Timer" not in torch.load(LAST, weights_only=True)["callbacks"]
+    monkeypatch.setattr(runs, "_LOCK_SECONDS", 0)
+    with runs.exclusive(Path("runs/a")), ThreadPoolExecutor() as other_job:
+        line = other_job.submit(refused, f"{FIT} --ckpt_path last --trainer.max_epochs 3").result()
+    assert "Another job" in line
+
+
+def test_a_signal_after_the_last_check_is_passed_on():
+    class Late(Callback):
+        def on_train_end(self, trainer, module):
+            signal.raise_signal(signal.SIGUSR1)
+
+    with pytest.raises(SystemExit) as stop, requeueing():
+        trainer(callbacks=[Late(), cross_learning.RunCheckpoints()]).fit(new_model("consensus"), uneven_data())
+    assert stop.value.code == 128 + signal.SIGUSR1
 
 
 def test_a_full_disk_leaves_the_previous_checkpoint(tree, cli, monkeypatch):

@@ -1,6 +1,7 @@
 import functools
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -14,7 +15,7 @@ import cross_learning
 from cross_learning import FunctionalCrossLearning, UsageError
 from cross_learning.networks.built_in import mlp
 from datamodules import DomainFolderDataModule
-from tests.helpers import IMAGES, QUICK, assert_same_state, datamodule, flat, image_tree, tensors, trainer
+from tests.helpers import IMAGES, QUICK, assert_same_state, datamodule, flat, image_tree, tensors, trainer, write_table
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -43,6 +44,7 @@ def test_what_has_no_import_path_is_asked_for_by_name(refused):
     with pytest.raises(UsageError, match=r"network=\.\.\."):
         cross_learning.load("model.ckpt")
     assert_same_state(cross_learning.load("model.ckpt", network=network).state_dict(), model.state_dict())
+    trainer().fit(FunctionalCrossLearning(network=network, start_from="model.ckpt"), datamodule(tensors()))
     assert "--data" in refused("test --ckpt_path model.ckpt")
 
 
@@ -87,10 +89,29 @@ def test_new_domains_start_from_the_central_network(tree, cli, refused):
     for domain, source in (("art", "art"), ("photo", "photo"), ("drawing", None)):
         assert torch.equal(flat(new.network_for(domain)), flat(old.network_for(source)))
     assert "another network" in refused(f"fit {IMAGES} --model.network linear --model.start_from {old_path}")
-    cli(f"fit {IMAGES} --name leaky --model.start_from {old_path} --data.split_seed 1")
-    assert "were trained on" in refused("test --ckpt_path last --name leaky")
+    assert "was trained on" in refused(f"fit {IMAGES} --model.start_from {old_path} --data.split_seed 1")
+    assert "input_shape" in refused(f"fit {IMAGES} --model.start_from {old_path} --data.image_size 9")
     Path(old_path).unlink()
     assert "drawing" in cli("test --ckpt_path last --name new").out
+
+
+def test_a_table_saved_again_with_other_digits_is_not_scored_unless_vouched_for(cli, refused):
+    text = write_table(Path("t.csv")).read_text(encoding="utf-8")
+    cli(f"fit {QUICK} --data.root t.csv --data.domain site --data.target grade")
+    Path("t.csv").write_text(re.sub(r"(\.\d+)", r"\g<1>01", text), encoding="utf-8")
+    assert "--new_data" in refused("test --ckpt_path last")
+    assert "north" in cli("test --ckpt_path last --new_data").out
+
+
+def test_datasets_that_were_trained_on_are_known_by_their_contents():
+    domains, model = tensors((40, 40)), FunctionalCrossLearning()
+    trainer().fit(model, datamodule(domains, test_fraction=0.2))
+    reversed_order = datamodule({name: (x.flip(0), y.flip(0)) for name, (x, y) in domains.items()}, test_fraction=0.2)
+    with pytest.raises(UsageError, match="were trained on"):
+        trainer().test(model, reversed_order)
+    trainer().fit(model, reversed_order)
+    with pytest.raises(UsageError, match="were trained on"):
+        trainer().test(model, reversed_order)
 
 
 def test_a_wheel_runs_a_preset_and_imports_beside_another_datamodules(tmp_path):

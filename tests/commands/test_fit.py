@@ -52,7 +52,7 @@ def test_a_saved_config_repeats_the_run_from_anywhere(tree, cli, monkeypatch):
 
 
 def test_typed_options_win_over_a_config_wherever_it_stands(tree, cli):
-    Path("a.yaml").write_text("model: {epsilon: inf, lr: 1e-2}\ndata: {root: images}", encoding="utf-16")
+    Path("a.yaml").write_text("model: {epsilon: inf, lr: 1e-2}\ndata: {root: images}\ntrainer:", encoding="utf-16")
     settings = yaml.safe_load(cli("fit --model.lr 0.5 --config a.yaml --print_config").out)
     assert settings["data"]["class_path"] == "datamodules.DomainFolderDataModule"
     assert (settings["model"]["init_args"]["lr"], settings["model"]["init_args"]["epsilon"]) == (0.5, float("inf"))
@@ -86,6 +86,12 @@ def test_the_office_home_preset_takes_alexnet_steps_at_224_px(tmp_path, cli):
         ("fit --trainer.gradient_clip_val 1", "--model.clip"),
         ("fit --model.network resnet", "small_cnn"),
         ("fit --model.optimizer lion", "adamw"),
+        ("fit --model.network '{class_path: mlp, init_args: {hiden: [3]}}'", "hiden"),
+        ("fit --model.optimizer '{class_path: nope.Lion, init_args: {beta: 1}}'", "No module named 'nope'"),
+        ("fit --model.distance torch.nn.functional.mse_loss", "one value per row"),
+        ("fit --trainer.val_check_interval 999", "An epoch has 41 steps"),
+        ("fit --trainer.devices 2 --trainer.accelerator cpu --trainer.strategy ddp_fork", "strategy ddp"),
+        ("sweep --trainer.max_time 00:00:01:00", "unequal training"),
         ("fit --config twice.yaml", "line 2: the key 'model' is repeated"),
         ("fit --config tabs.yaml", "line 2"),
         ("test", "--ckpt_path"),
@@ -97,6 +103,18 @@ def test_a_mistake_gets_one_line_and_leaves_no_run(refused, line, message):
     Path("tabs.yaml").write_text("model:\n\tlr: 1\n")
     assert message in refused(line)
     assert not Path("runs").exists()
+
+
+def test_built_in_networks_take_arguments_and_numbered_names_are_names(cli):
+    network = "--model.network '{class_path: mlp, init_args: {hidden: [3]}}'"
+    cli(f"fit {QUICK} {network} --model.class_weights '{{0: 1, 7: 5}}'")
+    assert cross_learning.load(LAST).central[1].out_features == 3
+    assert "Changed" not in cli(f"test --ckpt_path {LAST}").out
+    assert "class_path: mlp" in cli("fit --config runs/version_0/config.yaml --print_config").out
+
+
+def test_a_run_that_stops_within_its_warm_start_says_so(cli):
+    assert "within the warm start" in cli(f"fit {QUICK} --trainer.max_epochs 10 --trainer.max_steps 50").out
 
 
 def test_inspect_lists_unreadable_images(tree, cli):

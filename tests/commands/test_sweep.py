@@ -69,6 +69,7 @@ def test_shards_add_up_to_the_whole_and_must_agree(tree, cli, refused):
     assert summary()["missing"][0] in Path("sweep/report.html").read_text()
     assert "lr was 0.001 and is 0.1" in refused(f"{line} --shard 2/2 --model.lr 0.1")
     assert "max_epochs was 2 and is 3" in refused(f"{line} --shard 2/2 --trainer.max_epochs 3")
+    assert "class_weights was" in refused(f"{line} --shard 2/2 --model.class_weights '{{cat: 2}}'")
     assert "epsilons was" in refused(f"{line} --shard 2/2 --epsilons [0.5]")
     cli(f"{line} --shard 2/2")
     assert results() == results("whole") and Path(summary()["selected"]["checkpoint"]).exists()
@@ -87,9 +88,11 @@ def test_a_failed_run_is_listed_and_tried_again(tree, cli, monkeypatch):
 def test_the_report_is_self_contained_and_names_stay_text(tmp_path, cli):
     names = ["<img src=x onerror=alert(1)>", "_$a$ & 猫"]
     image_tree(tmp_path / "images", names, ["<b>", "x"])
-    cli(f"{SMALL} --methods functional --epsilons [0.001]")
+    (tmp_path / "images" / "<i>stray.png").touch()
+    assert "stray.png" in cli(f"{SMALL} --methods functional --epsilons [0.001]").out
     page = Path("sweep/report.html").read_text(encoding="utf-8")
     assert "<img src=x" not in page and "<b>" not in page and "&lt;img src=x" in page and "http" not in page
+    assert "&lt;i&gt;stray" in page
     drawings = [ElementTree.fromstring(base64.b64decode(data)) for data in re.findall(r'base64,([^"]+)"', page)]
     assert len(drawings) == 2 and set(names) <= {text.strip() for text in drawings[1].itertext()}
 

@@ -57,6 +57,12 @@ def wrapped(root):
     root.with_name("inner").rename(root / "My Data é")
 
 
+def wrapped_beside_a_picture(root):
+    wrapped(root)
+    (root / "docs").mkdir()
+    picture("overview").save(root / "docs" / "overview.png")
+
+
 def wrapped_classes(root):
     (root / "art").rename(root / "images")
     (root / "art").mkdir()
@@ -72,7 +78,10 @@ def zipped(root):
     return shutil.make_archive(str(root), "zip", root.parent, root.name)
 
 
-@pytest.mark.parametrize("mess", [clutter, other_formats, respelt, linked, wrapped, wrapped_classes, read_only, zipped])
+@pytest.mark.parametrize(
+    "mess",
+    [clutter, other_formats, respelt, linked, wrapped, wrapped_beside_a_picture, wrapped_classes, read_only, zipped],
+)
 def test_a_messy_tree_gives_the_clean_result(tree, tmp_path, mess):
     copy = shutil.copytree(tree, tmp_path / "elsewhere" / "copy")
     root = mess(copy) or copy
@@ -164,7 +173,7 @@ def test_an_archive_that_leaves_its_folder_is_refused(name):
 def test_other_layouts_are_refused(tree, tmp_path):
     with pytest.raises(DataError, match="domain/class/image"):
         served(tree / "art")
-    for stage in ("train", "test"):
+    for stage in ("train", "val"):
         shutil.copytree(tree, tmp_path / "by_stage" / stage)
         shutil.copytree(tree / "art", tmp_path / "by_domain" / "art" / stage)
         shutil.copytree(tree / "photo", tmp_path / "by_domain" / "photo" / stage)

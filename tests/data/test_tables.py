@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from datamodules import DataError, TableDataModule
+from datamodules.unlabelled import read_inputs
 from tests.helpers import write_table
 
 
@@ -16,7 +17,9 @@ def table(path="t.csv", **options):
 def served(path="t.csv", **options):
     data = table(path, **options)
     loaders = (data.train_dataloader(), data.test_dataloader())
-    return data.spec, [[batch[key].tolist() for key in ("inputs", "targets")] for loader in loaders for batch in loader]
+    return data.spec | {"decimal": None}, [
+        [batch[key].tolist() for key in ("inputs", "targets")] for loader in loaders for batch in loader
+    ]
 
 
 def reordered(text):
@@ -68,6 +71,19 @@ def test_the_task_follows_the_target():
     assert table(target="grade", ignore=["price"]).spec["classes"] == ["high", "low"]
     Path("t.csv").write_text("site,size,price\na,1,10\na,2,2.0\na,3,2\na,4,1\n")
     assert table(ignore=[], task="classification").spec["classes"] == ["1", "2", "10"]
+
+
+def test_the_target_is_no_feature_even_when_called_categorical():
+    write_table(Path("t.csv"))
+    columns = table(target="grade", ignore=["price"], categorical=["grade"]).spec["columns"]
+    assert [column["name"] for column in columns] == ["colour", "size"]
+
+
+def test_new_rows_settle_an_ambiguous_number_as_the_training_table_did():
+    Path("t.csv").write_text("site\tsize\tprice\na\t1.234,5\t1,5\na\t7\t2,5\n")
+    Path("new.csv").write_text("size\n9.100\n")
+    ((_, _, inputs),) = read_inputs(Path("new.csv"), table(ignore=[]).spec, {})
+    assert inputs.item() == 9100
 
 
 def test_rows_of_a_group_stay_together():

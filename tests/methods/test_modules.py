@@ -178,6 +178,7 @@ def test_a_collapse_is_reported_and_the_last_good_checkpoint_survives(cli):
         ({"network": "alexnet"}, "needs images"),
         ({"network": nn.Linear(4, 3)}, "function that builds"),
         ({"network": lambda shape, outputs: nn.Linear(4, 2)}, r"must give \[2, 3\]"),
+        ({"optimizer": {"class_path": "sgd", "init_args": {"lr": 1}}}, "--model.lr"),
         ({"metric": "rmse"}, "accuracy_mean"),
         ({"class_weights": {"cat": 2}}, "some of"),
         ({"scheduler": "torch.optim.lr_scheduler.ReduceLROnPlateau"}, "epoch alone"),
