@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from cross_learning.cli import main as command
+from cross_learning.experiments.figures import score_against_epsilon
 from cross_learning.experiments.intervals import over_seeds
 from cross_learning.experiments.plan import EXTREMES, METHODS
 from cross_learning.experiments.report import describe_data
@@ -72,7 +73,7 @@ def print_tables(cells: dict[str, Outcome]) -> None:
 
 
 def main(args: list[str] | None = None) -> None:
-    """Run the cells and print a Markdown table. Further options go to every sweep."""
+    """Run the cells, print a Markdown table and draw sharing.svg. Further options go to every sweep."""
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("data", type=Path, help="holds the domain trees office31/ and pacs/")
     parser.add_argument("work", type=Path, help="receives the sweeps")
@@ -80,13 +81,14 @@ def main(args: list[str] | None = None) -> None:
     parser.add_argument("--presets", nargs="+", choices=RATES, default=list(RATES))
     parser.add_argument("--seeds", type=int, default=5)
     options, extra = parser.parse_known_args(args)
-    print_tables(
-        {
-            f"{name}, {preset}": cell(options.data, name, preset, options.work, options.seeds, extra)
-            for preset in options.presets
-            for name in options.sets
-        }
-    )
+    cells = {
+        f"{name}, {preset}": cell(options.data, name, preset, options.work, options.seeds, extra)
+        for preset in options.presets
+        for name in options.sets
+    }
+    print_tables(cells)
+    figure = score_against_epsilon({title: (outcome, "functional") for title, outcome in cells.items()})
+    (options.work / "sharing.svg").write_text(figure, encoding="utf-8")
 
 
 if __name__ == "__main__":

@@ -4,14 +4,15 @@ import io
 import warnings
 
 import matplotlib as mpl
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from cross_learning.experiments.intervals import over_seeds
-from cross_learning.experiments.plan import Candidate
+from cross_learning.experiments.plan import EXTREMES, Candidate
 from cross_learning.experiments.selection import Outcome
 
 _STYLE = {"svg.fonttype": "none", "text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
-_LEVELS = {"consensus": "#009e73", "agnostic": "#d55e00", "fine_tuning": "#888888"}
+_LEVELS = {"consensus": "#009e73", "agnostic": "#d55e00", "fine_tuning": "#444444"}
 _CURVE = "#0072b2"
 _MOST_NAMED = 10
 
@@ -24,39 +25,43 @@ def _svg(figure: Figure) -> str:
     return text.getvalue()
 
 
-@mpl.rc_context(_STYLE)  # type: ignore[arg-type]
-def score_against_epsilon(outcome: Outcome) -> str | None:
-    """A panel per constrained method, at its chosen learning rate, with the baselines as levels."""
-    curves = {}
-    for method in outcome.plan.epsilons:
-        lr = outcome.chosen[method].lr if method in outcome.chosen else outcome.plan.lrs[method][0]
-        if points := [c for c in outcome.complete if (c.method, c.lr) == (method, lr)]:
-            curves[method] = points
-    if not curves:
-        return None
-    unit = 100 if outcome.sign > 0 else 1
+def _draw_curve(panel: Axes, outcome: Outcome, method: str) -> None:
+    """A constrained method at its chosen learning rate, with the baselines as levels."""
+    unit, chosen = 100 if outcome.sign > 0 else 1, outcome.chosen.get(method)
 
     def estimate(candidate: Candidate) -> tuple[float, float]:
         values = unit * outcome.values(candidate, f"test/{outcome.metric}")
         return values.mean(), float(over_seeds(values))
 
-    figure = Figure(figsize=(max(4.2 * len(curves), 7), 3.8), layout="constrained")
-    panels = figure.subplots(1, len(curves), sharey=True, squeeze=False)[0]
-    for panel, (method, points) in zip(panels, curves.items(), strict=True):
-        for name, colour in _LEVELS.items():
-            if name in outcome.chosen:
-                mean, half_width = estimate(outcome.chosen[name])
-                panel.axhline(mean, color=colour, linestyle="--", label=name)
+    for name, colour in _LEVELS.items():
+        if name in outcome.chosen:
+            mean, half_width = estimate(outcome.chosen[name])
+            panel.axhline(mean, color=colour, linestyle="--" if name in EXTREMES else ":", label=name)
+            if name in EXTREMES:
                 panel.axhspan(mean - half_width, mean + half_width, color=colour, alpha=0.1, linewidth=0)
-        epsilons = [point.epsilon for point in points]
-        panel.errorbar(epsilons, *zip(*map(estimate, points), strict=True), color=_CURVE, marker="o", capsize=3)
-        if chosen := outcome.chosen.get(method):
-            ring = {"markersize": 13, "fillstyle": "none", "color": "black", "label": "chosen on validation"}
-            panel.plot(chosen.epsilon, estimate(chosen)[0], "o", **ring)
-        panel.set(title=method, xlabel="epsilon", xscale="log")
-        panel.set_xticks(epsilons, [f"{epsilon:g}" for epsilon in epsilons])
-        panel.minorticks_off()
-    panels[0].set_ylabel(f"test {outcome.metric}" + (" (%)" if unit > 1 else " (lower is better)"))
+    points = [c for c in outcome.complete if c.method == method and (chosen is None or c.lr == chosen.lr)]
+    epsilons = [point.epsilon or 0 for point in points]
+    means, half_widths = zip(*map(estimate, points), strict=True)
+    panel.errorbar(epsilons, means, half_widths, color=_CURVE, marker="o", capsize=3)
+    if chosen is not None:
+        place = (chosen.epsilon or 0, estimate(chosen)[0])
+        panel.plot(*place, "ko", markersize=13, fillstyle="none", label="chosen on validation")
+    panel.set(xlabel="epsilon", xscale="log")
+    panel.set_xticks(epsilons, [f"{epsilon:g}" for epsilon in epsilons])
+    panel.minorticks_off()
+
+
+@mpl.rc_context(_STYLE)  # type: ignore[arg-type]
+def score_against_epsilon(curves: dict[str, tuple[Outcome, str]]) -> str:
+    """A titled panel for each sweep and method. Panels of one sweep share their scale."""
+    first = next(iter(curves.values()))[0]
+    figure = Figure(figsize=(max(3 * len(curves), 8), 3.8), layout="constrained")
+    shared = all(outcome is first for outcome, _ in curves.values())
+    panels = figure.subplots(1, len(curves), sharey=shared, squeeze=False)[0]
+    for panel, (title, curve) in zip(panels, curves.items(), strict=True):
+        _draw_curve(panel, *curve)
+        panel.set_title(title)
+    panels[0].set_ylabel(f"test {first.metric}" + (" (%)" if first.sign > 0 else " (lower is better)"))
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
     return _svg(figure)
 

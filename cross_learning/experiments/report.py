@@ -111,9 +111,9 @@ def _sections(outcome: Outcome, checkpoint: str | None) -> Iterator[str]:
     yield f"<div class=verdict>{''.join(_tag('p', line) for line in lines)}</div>"
     for note in (describe_data(outcome), *outcome.store.data["notes"]):
         yield _tag("p", note, "note")
-    if curves := figures.score_against_epsilon(outcome):
+    if curves := {c.method: (outcome, c.method) for c in outcome.complete if c.epsilon is not None}:
         yield _tag("h2", "Test score against epsilon")
-        yield _image(curves, "Test score against epsilon, with both extremes")
+        yield _image(figures.score_against_epsilon(curves), "Test score against epsilon, with both extremes")
     yield _tag("h2", "Methods")
     yield _table(outcome.table())
     yield _tag(
