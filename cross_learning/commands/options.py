@@ -183,7 +183,9 @@ class Options(LightningCLI):
         """Build a Trainer with our callbacks and loggers before the user's."""
         for name, (default, own) in _MODULE_OPTIONS.items():
             require(self.settings["trainer"][name] == default, f"--trainer.{name} cannot work here. Use --model.{own}.")
-        config = self.parser.instantiate(self.config)["trainer"].as_dict()
+        alone = self.config.clone()
+        alone["model"] = alone["data"] = None
+        config = self.parser.instantiate(alone)["trainer"].as_dict()
         config["callbacks"] = [*callbacks, *_as_list(config["callbacks"])]
         config["logger"] = config["logger"] is not False and ([*loggers, *_as_list(config["logger"])] or False)
         if config["max_epochs"] is None:
