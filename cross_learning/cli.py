@@ -10,6 +10,7 @@ from pathlib import Path
 
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 
+from cross_learning.commands.allocator import keep_freed_memory
 from cross_learning.errors import TrainingError, UsageError
 
 _COMMANDS = {
@@ -65,6 +66,7 @@ def main(args: Sequence[str] | None = None) -> None:
         print(_usage())
         return
     _quieten()
+    keep_freed_memory()
     if (here := str(Path.cwd())) not in sys.path:
         sys.path.append(here)  # for import paths of the user's own code; last, so that it hides nothing
     wrong_input: tuple[type[Exception], ...] = (UsageError,)

@@ -1,0 +1,21 @@
+"""Keep glibc from handing a step's memory back to the kernel, only to fault it in again in the next step."""
+
+import ctypes
+import os
+import platform
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from malloc.h
+
+
+def keep_freed_memory() -> None:
+    """Serve all blocks from the heap and never shrink it, unless the user has tuned the allocator.
+
+    It holds for the whole process, so only the command calls it, and importing the package does not.
+    """
+    tuned = "glibc.malloc" in os.environ.get("GLIBC_TUNABLES", "") or any(
+        name.startswith(("MALLOC_MMAP_", "MALLOC_TRIM_")) for name in os.environ
+    )
+    if platform.libc_ver()[0] == "glibc" and not tuned:
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, -1)
