@@ -6,72 +6,28 @@ import multiprocessing
 import os
 import shutil
 import statistics
-import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from lightning.pytorch import Callback, Trainer
 from torch.utils.data import ConcatDataset, DataLoader
 
-from benchmarks.speed_data import CLASSES, make_tree, photographs
-from benchmarks.speed_references import BATCH, EPSILON, bare_epoch, image_folder, script_epoch
+from benchmarks.speed_data import make_tree, photographs
+from benchmarks.speed_references import BATCH, EPSILON, bare_epoch, image_folder, script_seconds
+from benchmarks.speed_timing import DEVICE, EpochClock, EpochProfile, Timer, new_trainer, now, our_epoch, timed
 from cross_learning import Agnostic, Consensus, FunctionalCrossLearning, ParametricCrossLearning
-from cross_learning.networks.built_in import NETWORKS
+from cross_learning.commands.allocator import keep_freed_memory
 from datamodules import DomainFolderDataModule, SyntheticRegressionDataModule
 
-Timer = Callable[[], float]
 Row = tuple[str, float, float]
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 CORES = os.cpu_count() or 1
 WHOLE = {"test_fraction": 0, "val_fraction": 0}
-BOTH_NETWORKS = {"epsilon": EPSILON, "warm_start": 0}  # a warm start's epochs train only one: not equal work
-
-
-def now() -> float:
-    """The time, once the device has caught up."""
-    if DEVICE == "cuda":
-        torch.cuda.synchronize()
-    return time.perf_counter()
-
-
-def timed(work: Callable[[], object]) -> Timer:
-    """Seconds that a call takes."""
-
-    def timer() -> float:
-        start = now()
-        work()
-        return now() - start
-
-    return timer
-
-
-class EpochClock(Callback):
-    """Notes when each epoch starts and ends."""
-
-    def on_train_epoch_start(self, *_: Any) -> None:
-        self.start = now()
-
-    def on_train_epoch_end(self, *_: Any) -> None:
-        self.seconds = now() - self.start
-
-
-def new_trainer(epochs: int, *callbacks: Callback, **options: Any) -> Trainer:
-    """A Trainer that writes nothing, like the references."""
-    off = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
-    return Trainer(max_epochs=epochs, devices=1, callbacks=list(callbacks), **off, **options)
-
-
-def our_epoch(model: Any, data: Any, epochs: int = 2) -> Timer:
-    """Seconds of a fit's last epoch. The first also allocates the optimizer's state."""
-
-    def timer() -> float:
-        new_trainer(epochs, clock := EpochClock()).fit(model, data)
-        return clock.seconds
-
-    return timer
+SPAWN = multiprocessing.get_context("spawn")
+functional = partial(FunctionalCrossLearning, EPSILON, warm_start=0)  # a warm start would not be equal work
 
 
 class Benchmark:
@@ -95,56 +51,62 @@ class Benchmark:
         """Our reader of a tree."""
         return DomainFolderDataModule(root, image_size=size, cache_dir=self.work / "cache", **WHOLE | options)
 
-    def against_the_script(self, name: str, size: int, count: int) -> Iterator[Row]:
-        """Epochs with running and with exact distances, ours and the script's."""
-        root, network = self.tree(count), NETWORKS[name]((3, size, size), CLASSES)
+    def against_the_script(self, name: str, size: int, root: Path, **variants: Timer) -> Iterator[Row]:
+        """Epochs with running and with exact distances, ours and the script's, and any variants of ours."""
+        # The script gets a process as Python starts it: with the usual allocator and way of starting workers.
+        with ProcessPoolExecutor(1, SPAWN, multiprocessing.set_start_method, (None, True)) as process:
 
-        def script(exact: bool, workers: int) -> Timer:
-            (timer := timed(script_epoch(root, size, network, exact, workers, DEVICE)))()
-            return timer
+            def script(workers: int, exact: bool) -> Timer:
+                return lambda: process.submit(script_seconds, root, name, size, workers, exact).result()
 
-        workers = min(sorted({0, 1, max(CORES // 4, 1), min(CORES // 2, 8)}), key=lambda n: script(False, n)())
-        ours = (
-            our_epoch(
-                FunctionalCrossLearning(network=name, constraint_evaluation=how, **BOTH_NETWORKS), self.data(root, size)
+            choices = sorted({0, 1, max(CORES // 4, 1), min(CORES // 2, 8)})
+            workers = min(choices, key=lambda count: self.medians(script(count, False))[0])
+            ours = (
+                our_epoch(partial(functional, network=name, constraint_evaluation=how), self.data(root, size))
+                for how in ("running", "exact")
             )
-            for how in ("running", "exact")
-        )
-        running, exact, their_running, their_exact = self.medians(*ours, script(False, workers), script(True, workers))
+            their_running, their_exact, running, exact, *others = self.medians(
+                script(workers, False), script(workers, True), *ours, *variants.values()
+            )
         title = f"{name} at {size} px, script with {workers} worker(s) per domain"
         yield f"{title}: its separate pass / our running distances", their_exact, running
         yield f"{title}: its separate pass / ours", their_exact, exact
         yield f"{title}: its running distances / ours", their_running, running
+        for variant, seconds in zip(variants, others, strict=True):
+            yield f"{title}: its separate pass / our running distances with {variant}", their_exact, seconds
 
     def small_cnn(self) -> Iterator[Row]:
-        yield from self.against_the_script("small_cnn", 64, 512)
+        data = self.data(root := self.tree(512), 64)
+        warm_start = our_epoch(partial(functional, warm_start=0.5), data, skip=0)
+        bf16 = our_epoch(functional, data, precision="bf16-mixed")
+        yield from self.against_the_script("small_cnn", 64, root, warm_start=warm_start, bf16=bf16)
+        if DEVICE == "cpu":
+            new_trainer(2, profile := EpochProfile()).fit(functional(), data)
+            convolutions = sum(seconds for operator, seconds in profile.seconds.items() if "conv" in operator)
+            yield "profile of our epoch: convolutions / all operators", convolutions, sum(profile.seconds.values())
 
     def alexnet(self) -> Iterator[Row]:
-        yield from self.against_the_script("alexnet", 224, 96)
+        yield from self.against_the_script("alexnet", 224, self.tree(128))
 
     def overhead(self) -> Iterator[Row]:
         root = self.tree(512)
-        (bare := timed(bare_epoch(root, 64, NETWORKS["small_cnn"]((3, 64, 64), CLASSES), DEVICE)))()
-        models = (FunctionalCrossLearning(**BOTH_NETWORKS), Consensus(), ParametricCrossLearning(0.1), Agnostic())
-        loop, functional, pooled, parametric, agnostic = self.medians(
-            bare, *(our_epoch(m, self.data(root, 64)) for m in models)
+        (bare := timed(bare_epoch(root, "small_cnn", 64)))()
+        models = (functional, Consensus, partial(ParametricCrossLearning, 0.1), Agnostic)
+        loop, ours, pooled, parametric, agnostic = self.medians(
+            bare, *(our_epoch(model, self.data(root, 64)) for model in models)
         )
-        yield "functional / a bare loop", functional, loop
-        yield "functional / one pooled network, 4 domains", functional, pooled
+        yield "functional / a bare loop", ours, loop
+        yield "functional / one pooled network, 4 domains", ours, pooled
         yield "parametric / agnostic", parametric, agnostic
-        data = self.data(self.tree(512, 16), 64, batch_size=4 * BATCH)
-        yield (
-            "functional / one pooled network, 16 domains",
-            *self.medians(our_epoch(FunctionalCrossLearning(**BOTH_NETWORKS), data), our_epoch(Consensus(), data)),
-        )
+        for batch_size in (BATCH, 4 * BATCH):
+            data = self.data(self.tree(512, 16), 64, batch_size=batch_size)
+            times = self.medians(our_epoch(functional, data), our_epoch(Consensus, data))
+            yield f"functional / one pooled network, 16 domains, batch {batch_size}", *times
 
     def many_tasks(self) -> Iterator[Row]:
         total = max(int(16384 * self.scale), 256)
         sets = (SyntheticRegressionDataModule(tasks, total // tasks, 32, batch_size=256, **WHOLE) for tasks in (64, 4))
-        yield (
-            "64 MLP tasks / 4",
-            *self.medians(*(our_epoch(FunctionalCrossLearning(**BOTH_NETWORKS), data) for data in sets)),
-        )
+        yield "64 MLP tasks / 4", *self.medians(*(our_epoch(functional, data) for data in sets))
 
     def cache(self) -> Iterator[Row]:
         for title, root in (("photographs", self.tree(1024)), ("3,000 px JPEGs", self.tree(64, side=3000))):
@@ -162,7 +124,7 @@ class Benchmark:
 
     def growth(self) -> Iterator[Row]:
         small, large = self.tree(15_588, side=64), self.tree(150_000, side=64)
-        with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+        with SPAWN.Pool(1, maxtasksperchild=1) as pool:
             results = []
             for root, size in ((small, 64), (small, 128), (large, 64)):
                 data = self.data(root, size, batch_size=128)
@@ -182,15 +144,17 @@ def _pooled_pixels(input_shape: tuple[int, ...], num_outputs: int) -> torch.nn.M
 
 def _second_run(data: Any) -> tuple[float, float, float]:
     """In a new process: seconds to the first step, microseconds per image, and megabytes of private memory."""
-    quieten()
-    start, model = now(), FunctionalCrossLearning(network=_pooled_pixels, **BOTH_NETWORKS)
+    as_the_command()
+    start, model = now(), functional(network=_pooled_pixels)
     new_trainer(1, clock := EpochClock()).fit(model, data)
     status = dict(line.split(":") for line in Path("/proc/self/status").read_text().splitlines())
-    return clock.start - start, 1e6 * clock.seconds / sum(data.spec["counts"]), int(status["RssAnon"].split()[0]) / 1024
+    per_image = 1e6 * clock.seconds[0] / sum(data.spec["counts"])
+    return clock.start - start, per_image, int(status["RssAnon"].split()[0]) / 1024
 
 
-def quieten() -> None:
-    """Leave only the table."""
+def as_the_command() -> None:
+    """Set up this process as `cross-learning` does its own, and leave only the table in the output."""
+    keep_freed_memory()
     warnings.simplefilter("ignore")
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
 
@@ -205,7 +169,7 @@ def main(args: list[str] | None = None) -> None:
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--scale", type=float, default=1, help="multiplies every number of images; raise it on a GPU")
     options = parser.parse_args(args)
-    quieten()
+    as_the_command()
     benchmark = Benchmark(options.photos, options.work, options.repeats, options.scale)
     hardware = torch.cuda.get_device_name() if DEVICE == "cuda" else f"{torch.get_num_threads()} CPU threads"
     print(f"torch {torch.__version__}, {hardware}\n\n| A / B | A | B | Ratio |\n|---|---|---|---|")
