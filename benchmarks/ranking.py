@@ -1,6 +1,6 @@
 """Pairwise loss on new users, for the trace norm and its peers. Results are kept, so an interrupted run resumes.
 
-python benchmarks/ranking.py OUT --movielens DIR --jester1 FILE --jester3 FILE --sushi DIR
+python -m benchmarks.ranking OUT --movielens DIR --jester1 FILE --jester3 FILE --sushi DIR
 """
 
 import argparse
@@ -10,8 +10,8 @@ import time
 from pathlib import Path
 
 import numpy as np
-from ranking_peers import METHODS, Split
 
+from benchmarks.ranking_peers import METHODS, Split
 from cross_learning.structured import PairwiseLoss
 from datamodules.ratings import RatingsDataModule
 
@@ -78,7 +78,7 @@ def report(results):
     print("\n".join(f"| {' | '.join(row)} |" for row in rows))
 
 
-def main():
+def main(args=None):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("output", type=Path, help="folder for results.jsonl")
     for name in SETS:
@@ -86,7 +86,7 @@ def main():
     parser.add_argument("--seeds", type=int, default=3)
     default = [name for name in METHODS if name != "trace norm, pair tasks"]
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=default)
-    arguments = parser.parse_args()
+    arguments = parser.parse_args(args)
     arguments.output.mkdir(parents=True, exist_ok=True)
     log = arguments.output / "results.jsonl"
     results = [json.loads(line) for line in log.read_text().splitlines()] if log.exists() else []

@@ -1,7 +1,7 @@
 """How fast the solvers are, in one thread's CPU time, on Jester 1.
 
-python benchmarks/ranking_speed.py solvers FILE [--missing] [--rank 20]
-python benchmarks/ranking_speed.py scale FILE
+python -m benchmarks.ranking_speed solvers FILE [--missing] [--rank 20]
+python -m benchmarks.ranking_speed scale FILE
 """
 
 import argparse

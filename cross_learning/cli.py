@@ -21,7 +21,7 @@ _COMMANDS = {
     "predict": ("predicting", "Write a checkpoint's predictions for new inputs as CSV."),
     "export": ("exporting", "Write one network as a torch.export or ONNX file."),
     "inspect": ("inspecting", "Show the domains, classes, split and problems of a data set."),
-    "prepare": ("inspecting", "Download and cache all that a run needs, ahead of time."),
+    "prepare": ("preparing", "Download and cache all that a run needs, ahead of time."),
 }
 _NOT_ACTIONABLE = (
     ".*does not have many workers",  # cached data needs none

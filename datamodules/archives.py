@@ -11,9 +11,8 @@ from pathlib import Path, PureWindowsPath
 from filelock import FileLock
 
 from datamodules.errors import DataError
-from datamodules.image_cache import digest
 from datamodules.progress import progress_bar
-from datamodules.storage import build_once, write_chunks
+from datamodules.storage import build_once, digest, write_chunks
 
 
 def unpack(archive: Path, cache_dir: Path) -> Path:

@@ -1,6 +1,5 @@
 """Images decoded once into a memory-mapped file."""
 
-import hashlib
 import json
 import os
 from collections.abc import Iterator
@@ -10,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from datamodules.image_decoding import decode_images
-from datamodules.storage import ArrayFile, build_once, write_chunks
+from datamodules.storage import ArrayFile, build_once, digest, write_chunks
 
 _VERSION = 1  # raise it when decoding gives other pixels
 
@@ -21,11 +20,6 @@ class CachedImages(NamedTuple):
     pixels: ArrayFile
     contents: np.ndarray
     failures: dict[int, str]
-
-
-def digest(value: object) -> str:
-    """A short name for a value made of builtins."""
-    return hashlib.sha256(ascii(value).encode()).hexdigest()[:16]
 
 
 def _stamp(path: str) -> tuple[int, ...] | None:

@@ -12,14 +12,14 @@ from datamodules.archives import unpack
 from datamodules.augmentation import shift_and_flip
 from datamodules.base import SplitDataModule
 from datamodules.errors import DataError
-from datamodules.image_cache import cached_images, digest
+from datamodules.image_cache import cached_images
 from datamodules.image_decoding import unreadable_error
 from datamodules.image_files import Listing, list_tree
 from datamodules.manifest import read_manifest
 from datamodules.names import index_names, name_key
 from datamodules.progress import progress_bar
 from datamodules.samples import Samples, fingerprints
-from datamodules.storage import ArrayFile, build_once, default_cache_dir, write_chunks
+from datamodules.storage import ArrayFile, build_once, default_cache_dir, digest, write_chunks
 
 _IMAGENET = {"input_mean": [0.485, 0.456, 0.406], "input_std": [0.229, 0.224, 0.225]}
 _ENCODING_BATCH = 32

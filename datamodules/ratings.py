@@ -6,19 +6,17 @@ import math
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 from lightning.pytorch import LightningDataModule
 
 from datamodules.archives import unpack
+from datamodules.batches import Batch
 from datamodules.errors import DataError
 from datamodules.ratings_files import Format, Ratings, find_ratings, read_ratings
+from datamodules.samples import STAGES
 
-Batch = dict[str, Any]
-
-STAGES = ("train", "val", "test")
 ENOUGH_USERS = 10_000  # fewer training users are halved several times, to make as many examples as these would
 MAX_HALVINGS = 16
 MAX_CELLS = 10**8  # examples times items; fitting takes about 100 bytes for each
@@ -155,22 +153,22 @@ class RatingsDataModule(LightningDataModule):
             chunk = users[start : start + size]
             yield [self.ratings.users[user] for user in chunk], self.ratings.matrix(chunk, self.items)
 
-    def _scored(self, stage: str) -> "Batches":
+    def _scored(self, stage: str) -> "_Loader":
         random, batches = self._random(stage), []
         for users, matrix in self._chunks(self._members[stage]):
             known, held_out = map(torch.from_numpy, halve(matrix, random))
             batches.append({"users": users, "known": known, "held_out": held_out})
-        return Batches(batches)
+        return _Loader(batches)
 
-    def train_dataloader(self) -> "Batches":
+    def train_dataloader(self) -> "_Loader":
         """One batch: the solver needs all examples at once, and the validation users to choose its regularization."""
         validation = self._examples("val") if len(self._members["val"]) else None
-        return Batches([self._examples("train") | {"validation": validation}])
+        return _Loader([self._examples("train") | {"validation": validation}])
 
-    def val_dataloader(self) -> "Batches":
+    def val_dataloader(self) -> "_Loader":
         return self._scored("val")
 
-    def test_dataloader(self) -> "Batches":
+    def test_dataloader(self) -> "_Loader":
         if not len(self._members["test"]):
             raise DataError("There are no test users. Raise --data.test_fraction and fit again.")
         return self._scored("test")
@@ -181,7 +179,7 @@ class RatingsDataModule(LightningDataModule):
             yield {"users": users, "known": torch.from_numpy(matrix)}
 
 
-class Batches:
+class _Loader:
     """Ready batches. Lightning would take a plain list for a list of loaders."""
 
     def __init__(self, batches: Sequence[Batch]) -> None:

@@ -204,7 +204,7 @@ def _sheet(path: Path) -> list[tuple[int, list[str]]]:
     try:
         import xlrd
     except ImportError:
-        raise DataError(f"Reading {path} needs xlrd. Install cross-learning[xls], or save the sheet as CSV.") from None
+        raise DataError(f"Reading {path} needs xlrd. Run pip install xlrd, or save the sheet as CSV.") from None
     try:
         sheet = xlrd.open_workbook(path, logfile=io.StringIO()).sheet_by_index(0)
     except PermissionError:

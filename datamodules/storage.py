@@ -1,5 +1,6 @@
 """Cache entries that are built once, under a lock, and appear whole or not at all."""
 
+import hashlib
 import os
 import shutil
 from collections.abc import Callable, Iterable
@@ -15,6 +16,11 @@ from datamodules.errors import DataError
 def default_cache_dir() -> Path:
     """The cache's place when `cache_dir` is not given."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "cross-learning"
+
+
+def digest(value: object) -> str:
+    """A short name for a value made of builtins."""
+    return hashlib.sha256(ascii(value).encode()).hexdigest()[:16]
 
 
 def build_once(entry: Path, size: int, build: Callable[[Path], None]) -> Path:

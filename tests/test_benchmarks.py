@@ -1,6 +1,8 @@
 """The benchmark scripts run, at a size that measures nothing."""
 
-from benchmarks import sharing, speed, stability
+import numpy as np
+
+from benchmarks import ranking, sharing, speed, stability
 from tests.cluster.processes import finish, started
 from tests.helpers import QUICK, image_tree, picture
 
@@ -25,6 +27,16 @@ def test_speed(tmp_path, capsys):
     cases = "small_cnn overhead many_tasks"
     speed.main(f". work --repeats 1 --scale 0.01 --cases {cases}".split())
     assert len([float(row[3]) for row in rows(capsys)[1:]]) >= 11
+
+
+def test_ranking(tmp_path, capsys):
+    rng = np.random.default_rng(0)
+    ratings = (rng.normal(size=(60, 1)) * rng.normal(size=8) + rng.normal(size=8)).round(2)
+    lines = (f"{user},{item},{rating}\n" for (user, item), rating in np.ndenumerate(ratings))
+    (tmp_path / "ratings.csv").write_text("user,item,rating\n" + "".join(lines))
+    ranking.main(["work", "--sushi", "ratings.csv", "--seeds", "1"])
+    losses = {row[0]: float(row[1].split()[0]) for row in rows(capsys)[2:] if row[1:]}
+    assert len(losses) == 10 and losses["trace norm"] < losses["popularity"] < 0.5
 
 
 def test_a_killed_job_loses_nothing():

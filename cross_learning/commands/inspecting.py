@@ -1,14 +1,11 @@
-"""inspect and prepare."""
+"""inspect."""
 
 import json
 from collections.abc import Sequence
 
-from lightning.pytorch import Trainer
-
 from cross_learning.commands.options import Options, instantiate
 from cross_learning.commands.printing import table
 from cross_learning.errors import require
-from cross_learning.modules.base import DomainModule
 from datamodules.errors import some
 
 
@@ -37,17 +34,3 @@ def inspect(args: Sequence[str]) -> None:
         print(f"Features: {', '.join(kinds)}")
     for problem in summary["problems"]:
         print(f"Note: {problem}")
-
-
-def prepare(args: Sequence[str]) -> None:
-    """Fill the caches that fit or sweep would fill with the same options: images, weights and features."""
-    settings = Options("prepare", args).settings
-    model, data = instantiate(settings["model"]), instantiate(settings["data"])
-    data.prepare_data()
-    if isinstance(model, DomainModule):
-        model.build(data.spec)
-        trainer = Trainer(
-            accelerator=settings["trainer"]["accelerator"], devices=1, logger=False, enable_checkpointing=False
-        )
-        model.attach(data, trainer.strategy.root_device)
-    print(f"Ready. The cache is in {data.cache_dir}" if hasattr(data, "cache_dir") else "This data needs no cache.")

@@ -14,7 +14,7 @@ from cross_learning.commands.config_files import presets, read_config, spell_inf
 from cross_learning.commands.parser_errors import one_line
 from cross_learning.errors import UsageError, require
 from cross_learning.factories import resolve
-from cross_learning.modules.ranks import check_world
+from cross_learning.modules.distributed import check_world
 
 Settings = dict[str, Any]
 DEFAULT_EPOCHS = 20

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from cross_learning.commands.options import PlainParser
-from cross_learning.commands.rank import is_ranking, rank
+from cross_learning.commands.ranking import is_ranking, rank
 from cross_learning.errors import UsageError, require
 from cross_learning.files import write_csv
 from cross_learning.modules.base import DomainModule

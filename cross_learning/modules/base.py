@@ -14,13 +14,13 @@ from cross_learning.checkpoints import KEY
 from cross_learning.errors import TrainingError, require
 from cross_learning.factories import UNSTORED, Factory, resolve
 from cross_learning.modules import dashboard
+from cross_learning.modules.distributed import gather, settle_buckets, touching
 from cross_learning.modules.evaluator import DomainEvaluator, Values
 from cross_learning.modules.health import Health, skill
 from cross_learning.modules.metrics import wide_dtype
 from cross_learning.modules.optimization import OPTIMIZERS, SCHEDULERS, make_optimizer, make_scheduler
 from cross_learning.modules.position import place_loop
 from cross_learning.modules.predictor import Batch
-from cross_learning.modules.ranks import gather, settle_buckets, touching
 from cross_learning.networks.tasks import trainable
 
 _STILL_POOLED = (

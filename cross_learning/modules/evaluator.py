@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from cross_learning.errors import require
+from cross_learning.modules.distributed import share_from_first
 from cross_learning.modules.metrics import DomainSums, domain_means, recalls, selection_metric, summarize
 from cross_learning.modules.predictor import Batch, DomainPredictor
-from cross_learning.modules.ranks import share_from_first
 
 Values = dict[str, Tensor]
 """Per-row values by name."""

@@ -11,13 +11,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from cross_learning.errors import UsageError, require
+from cross_learning.modules.predictor import Batch
 from cross_learning.modules.stored import StoredModule
 from cross_learning.structured import PairwiseLoss, RatingFeatures, RidgeEstimator, TraceNormEstimator
 from cross_learning.structured.estimators import SurrogateEstimator
 from cross_learning.structured.predictor import Predictor
 from cross_learning.structured.ranking import has_gap
-
-Batch = dict[str, Any]
 
 
 class LowRankStructuredPrediction(StoredModule):

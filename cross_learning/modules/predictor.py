@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from cross_learning.checkpoints import KEY, header, read_checkpoint
 from cross_learning.errors import UsageError, require
 from cross_learning.factories import UNSTORED, Factory, import_path, to_builtins
-from cross_learning.modules.ranks import check_world
+from cross_learning.modules.distributed import check_world
 from cross_learning.modules.stored import StoredModule, load
 from cross_learning.networks.building import Affine, checked, make_network, probe
 from cross_learning.networks.pretrained import FrozenBackbone, is_pretrained, pretrained

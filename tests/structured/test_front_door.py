@@ -11,7 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from cross_learning import LowRankStructuredPrediction, UsageError, load
 from cross_learning.cli import main
-from cross_learning.commands.rank import is_ranking, rank
+from cross_learning.commands.ranking import is_ranking, rank
 from datamodules import RatingsDataModule, RotatedDigitsDataModule
 
 
