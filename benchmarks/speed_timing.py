@@ -1,5 +1,6 @@
 """Clocks for calls and for the epochs of a fit."""
 
+import gc
 import statistics
 import time
 from collections.abc import Callable
@@ -64,7 +65,9 @@ def our_epoch(make_model: Callable[[], Any], data: Any, skip: int = 1, **options
     """Mean seconds of a new model's two epochs, less the `skip` first: they also allocate the optimizer's state."""
 
     def timer() -> float:
+        gc.collect()  # or the networks of all repeats would fill the memory
         new_trainer(2, clock := EpochClock(), **options).fit(make_model(), data)
+        data.trainer = None
         return statistics.mean(clock.seconds[skip:])
 
     return timer

@@ -52,6 +52,7 @@ class Runner:
             result, rows = {"status": "failed", "error": " ".join(str(error).split()) or repr(error)}, None
             note = f"  failed: {result['error']}"
             shutil.rmtree(self._store.checkpoint(candidate, seed).parent, ignore_errors=True)
+        self._data[1].trainer = None
         gc.collect()  # a trainer and its module refer to each other, and may hold much of a GPU
         seconds = round(time.monotonic() - started, 1)
         self._store.record(candidate, seed, result | {"seconds": seconds}, rows)

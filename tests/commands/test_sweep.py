@@ -1,5 +1,6 @@
 import base64
 import csv
+import gc
 import json
 import re
 from pathlib import Path
@@ -9,8 +10,9 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from cross_learning import SharedTrunk
+from cross_learning import Agnostic, Consensus, FineTuning, SharedTrunk
 from cross_learning.experiments.intervals import paired_difference
+from cross_learning.modules.base import DomainModule
 from tests.helpers import IMAGES, QUICK, image_tree, write_table
 
 SMALL = f"sweep {IMAGES} --seeds 2 --data.train_per_class 3 --data.val_per_class 2"
@@ -124,3 +126,15 @@ def test_the_paired_interval_has_both_sources_of_noise():
     over_seeds = stats.ttest_1samp(differences.mean(1), 0).confidence_interval().high - differences.mean()
     assert change[-1] == pytest.approx(differences.mean())
     assert half_width[-1] == pytest.approx(np.hypot(over_seeds, 1.96 * stats.sem(differences.mean(0))), rel=0.08)
+
+
+def test_a_run_is_freed_before_the_next_one_starts(tree, cli, monkeypatch):
+    gc.collect()
+    alive = []
+
+    def count(model):
+        alive.append(sum(type(other) in (Agnostic, Consensus, FineTuning) for other in gc.get_objects()))
+
+    monkeypatch.setattr(DomainModule, "on_train_epoch_start", count)
+    cli(f"{SMALL} --methods fine_tuning --trainer.max_epochs 1")
+    assert len(alive) == 6 and max(alive[1:]) <= alive[0]
