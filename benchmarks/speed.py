@@ -13,6 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.data import ConcatDataset, DataLoader
 
@@ -124,13 +125,15 @@ class Benchmark:
 
     def growth(self) -> Iterator[Row]:
         small, large = self.tree(15_588, side=64), self.tree(150_000, side=64)
+        sets = [(small, 64, 128), (small, 128, 32), (large, 64, 128)]  # equal pixels per batch
+        for root, size, _ in sets:
+            self.data(root, size).summary()
         with SPAWN.Pool(1, maxtasksperchild=1) as pool:
-            results = []
-            for root, size in ((small, 64), (small, 128), (large, 64)):
-                data = self.data(root, size, batch_size=128)
-                self.data(root, size).summary()
-                results.append(pool.apply(_second_run, (data,)))
-        (start, per_image, memory), (_, _, more_pixels), (_, many_per_image, many_memory) = results
+            rounds = [
+                [pool.apply(_second_run, (self.data(root, size, batch_size=rows),)) for root, size, rows in sets]
+                for _ in range(self.repeats)
+            ]
+        (start, per_image, memory), (_, _, more_pixels), (_, many_per_image, many_memory) = np.median(rounds, axis=0)
         yield "microseconds per image, 150,000 images / 15,588", many_per_image, per_image
         yield "private MB, 150,000 images / 15,588", many_memory, memory
         yield "private MB, 128 px / 64 px", more_pixels, memory
