@@ -50,7 +50,7 @@ def test_reads_jesters_spreadsheet(tmp_path, monkeypatch):
     book.save(tmp_path / "jester-data-3.xls")
     assert read(tmp_path) == JESTER
     monkeypatch.setitem(sys.modules, "xlrd", None)
-    with pytest.raises(DataError, match=r"Install cross-learning\[xls\]"):
+    with pytest.raises(DataError, match="pip install xlrd"):
         read(tmp_path)
 
 
