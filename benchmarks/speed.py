@@ -5,9 +5,8 @@ import logging
 import multiprocessing
 import os
 import shutil
-import statistics
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -37,10 +36,10 @@ class Benchmark:
     def __init__(self, photos: Path, work: Path, repeats: int, scale: float) -> None:
         self.photos, self.work, self.repeats, self.scale = photos, work, repeats, scale
 
-    def medians(self, *timers: Timer) -> list[float]:
+    def medians(self, *timers: Callable[[], Any]) -> list[Any]:
         """Take turns, so that a change in the machine's load hits all alike."""
         rounds = [[timer() for timer in timers] for _ in range(self.repeats)]
-        return [statistics.median(times) for times in zip(*rounds, strict=True)]
+        return np.median(rounds, axis=0).tolist()
 
     def tree(self, count: int, domains: int = 4, side: int | None = None) -> Path:
         """A tree of the photographs."""
@@ -129,11 +128,9 @@ class Benchmark:
         for root, size, _ in sets:
             self.data(root, size).summary()
         with SPAWN.Pool(1, maxtasksperchild=1) as pool:
-            rounds = [
-                [pool.apply(_second_run, (self.data(root, size, batch_size=rows),)) for root, size, rows in sets]
-                for _ in range(self.repeats)
-            ]
-        (start, per_image, memory), (_, _, more_pixels), (_, many_per_image, many_memory) = np.median(rounds, axis=0)
+            unread = (self.data(root, size, batch_size=rows) for root, size, rows in sets)
+            results = self.medians(*(partial(pool.apply, _second_run, (data,)) for data in unread))
+        (start, per_image, memory), (_, _, more_pixels), (_, many_per_image, many_memory) = results
         yield "microseconds per image, 150,000 images / 15,588", many_per_image, per_image
         yield "private MB, 150,000 images / 15,588", many_memory, memory
         yield "private MB, 128 px / 64 px", more_pixels, memory

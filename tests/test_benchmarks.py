@@ -26,7 +26,7 @@ def test_speed(tmp_path, capsys):
     picture("x").save("x.jpg")
     cases = "small_cnn overhead many_tasks"
     speed.main(f". work --repeats 1 --scale 0.01 --cases {cases}".split())
-    assert len([float(row[3]) for row in rows(capsys)[1:]]) >= 11
+    assert len([float(row[3]) for row in rows(capsys)[1:]]) == (12 if speed.DEVICE == "cpu" else 11)
 
 
 def test_ranking(tmp_path, capsys):

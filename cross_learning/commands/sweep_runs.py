@@ -125,7 +125,6 @@ class Runner:
                 model.take_weights(tasks_from=extremes["agnostic"], central_from=extremes["consensus"])
             except UsageError as error:
                 raise UsageError(f"{method} has another network than the extremes. Give its --epsilons.") from error
-            data.trainer = None
             distance = float(model.to(device).measure_distances(data).mean())
             store.plan.epsilons[method] = grid_below(distance)
             store.save()
