@@ -11,13 +11,14 @@ import torch
 from lightning.pytorch import LightningDataModule
 from torch.utils.data import DataLoader
 
-from datamodules.batches import Batch, Batches, outlive_stop_signals, unchanged
+from datamodules.batches import Batch, Batches, unchanged
 from datamodules.delimited import MISSING
 from datamodules.errors import DataError, some
 from datamodules.names import look_alikes
 from datamodules.samples import STAGES, Samples
 from datamodules.sampling import StepSampler
 from datamodules.split import TEST, TRAIN, split, units_of
+from datamodules.workers import outlive_stop_signals, worker_context
 
 _EVALUATION_BATCH_FACTOR = 4
 _DEVICE_MEMORY_SHARE = 0.25
@@ -199,6 +200,7 @@ class SplitDataModule(LightningDataModule, abc.ABC):
             collate_fn=unchanged,
             num_workers=workers,
             worker_init_fn=outlive_stop_signals,
+            multiprocessing_context=worker_context() if workers else None,
             pin_memory=pin,
             generator=torch.Generator(),  # or starting the workers would draw from the training stream
         )

@@ -1,10 +1,7 @@
 """Turn a sampler's steps into batches."""
 
 import contextlib
-import os
 import random
-import signal
-import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -69,20 +66,3 @@ class Batches(torch.utils.data.Dataset):
 def unchanged(batch: Any) -> Any:
     """A `collate_fn` for batches that are already whole."""
     return batch
-
-
-def outlive_stop_signals(worker: int) -> None:
-    """Keep a loader worker alive when a scheduler signals the whole job, or its rank would crash before saving.
-
-    SIGTERM from the worker's own parent still ends it.
-    """
-    if not hasattr(signal, "sigwaitinfo"):
-        return
-
-    def wait_for_parent() -> None:
-        while signal.sigwaitinfo({signal.SIGTERM}).si_pid != os.getppid():
-            pass
-        os._exit(0)
-
-    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGUSR1, signal.SIGINT})
-    threading.Thread(target=wait_for_parent, daemon=True).start()

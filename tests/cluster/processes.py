@@ -10,6 +10,8 @@ import sys
 import time
 from pathlib import Path
 
+import pytest
+
 TIMEOUT = 300
 
 
@@ -23,7 +25,7 @@ def free_port():
 def started(*jobs, cwd=None):
     """Start `python ARGS` with further environment for each (args, environment), and leave nothing running."""
     common = {"PYTHONPATH": Path(__file__).parents[2], "OMP_NUM_THREADS": 1, "MASTER_ADDR": "127.0.0.1"}
-    common |= {"MASTER_PORT": free_port(), "GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
+    common |= {"MASTER_PORT": free_port(), "GLOO_SOCKET_IFNAME": socket.if_indextoname(1), "PYTHONFAULTHANDLER": 1}
     processes = [
         subprocess.Popen(
             [sys.executable, *shlex.split(args)],
@@ -47,7 +49,13 @@ def started(*jobs, cwd=None):
 
 def finish(processes, status=0):
     """Wait for the processes, check their status, and return their output."""
-    output = "".join(process.communicate(timeout=TIMEOUT)[0] for process in processes)
+    try:
+        output = "".join(process.communicate(timeout=TIMEOUT)[0] for process in processes)
+    except subprocess.TimeoutExpired:
+        for process in processes:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGABRT)  # on which each prints its stack
+        pytest.fail("The job hung.\n" + "".join(process.communicate(timeout=TIMEOUT)[0] for process in processes))
     assert [process.returncode for process in processes] == [status] * len(processes), output
     return output
 

@@ -1,0 +1,40 @@
+"""Loader workers in trouble."""
+
+import os
+import sys
+import time
+from multiprocessing import active_children
+
+import pytest
+import torch
+
+from datamodules import workers
+from tests.helpers import datamodule, tensors
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="workers are forked only on Linux")
+@pytest.mark.skipif(sys.version_info >= (3, 11, 10), reason="this Python does not hang in fork")
+def test_a_worker_that_hangs_inside_fork_is_replaced(monkeypatch):
+    fork, children = os.fork, []
+
+    def first_child_hangs():
+        child = fork()
+        if not child and not children:
+            time.sleep(60)
+            os._exit(1)
+        children.append(child)
+        return child
+
+    monkeypatch.setattr(workers, "_PATIENCE_SECONDS", 0.5)
+    monkeypatch.setattr(os, "fork", first_child_hangs)
+    served, expected = (
+        torch.cat(
+            [batch["inputs"] for batch in datamodule(tensors((20, 20)), num_workers=count).constraint_dataloader()]
+        )
+        for count in (1, 0)
+    )
+    assert torch.equal(served, expected)
+    assert len(children) > 1
+    assert not {child.pid for child in active_children()} & set(children)
+    with pytest.raises(ProcessLookupError):
+        os.kill(children[0], 0)
