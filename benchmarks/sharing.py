@@ -18,7 +18,7 @@ from cross_learning.experiments.selection import Outcome
 from cross_learning.experiments.store import Store
 
 SAMPLES = {"office31": (5, 3), "pacs": (20, 20)}  # training and validation images per class and domain
-RATES = {"pretrained": [0.003, 0.01, 0.03], "scratch": [0.0003, 0.001, 0.003]}
+RATES = {"pretrained": [0.0003, 0.001, 0.003, 0.01, 0.03], "scratch": [0.0001, 0.0003, 0.001, 0.003, 0.01]}
 ALGORITHM_1 = {"method": "functional", "warm_start": 0, "supervise_central": False, "distance": "l1", "dual_lr": 0.3}
 TUNING_EPSILONS = {"functional": [0.3], "parametric": [1.0], "algorithm_1": [0.12]}
 TUNING_DRAW = 100
@@ -34,14 +34,13 @@ def sweep(folder: Path, options: list[str], **more: object) -> Outcome:
 
 
 def cell(data: Path, name: str, preset: str, work: Path, seeds: int, extra: list[str]) -> Outcome:
-    """Give each method three learning rates on a draw of its own, then sweep epsilon and seeds at the best."""
+    """Give each method the same learning rates on draws of their own, then sweep epsilon and seeds at the best."""
     train, val = SAMPLES[name]
     options = ["--config", preset, "--data.root", str(data / name)]
     options += ["--data.train_per_class", str(train), "--data.val_per_class", str(val), *extra]
     tuning_options = [*options, "--data.draw", str(TUNING_DRAW)]
-    tuning = sweep(
-        work / f"{name}_{preset}_rates", tuning_options, seeds=1, lrs=RATES[preset], epsilons=TUNING_EPSILONS
-    )
+    grid = {"seeds": seeds, "lrs": RATES[preset], "epsilons": TUNING_EPSILONS}
+    tuning = sweep(work / f"{name}_{preset}_rates", tuning_options, **grid)
     rates = {method: [candidate.lr] for method, candidate in tuning.chosen.items()}
     return sweep(work / f"{name}_{preset}", options, seeds=seeds, lrs=rates)
 
