@@ -1,0 +1,51 @@
+"""Every method and layout that a release stored still scores, predicts and trains on with the same figures."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.released import cases
+
+
+@pytest.fixture
+def expected(tmp_path):
+    shutil.unpack_archive(Path(__file__).parents[1] / "fixtures" / "release_42a0912.zip", tmp_path)
+    return json.loads(Path("expected.json").read_text())
+
+
+def close_to(value):
+    if isinstance(value, list):
+        return list(map(close_to, value))
+    return value if isinstance(value, str) else pytest.approx(value, rel=2e-4, abs=2e-5)
+
+
+def assert_includes(found, expected):
+    for key, value in expected.items():
+        assert found[key] == close_to(value), key
+
+
+@pytest.mark.parametrize("name", [*cases.CASES, "ranking"])
+def test_a_checkpoint_gives_the_same_figures(name, expected):
+    for observation, values in expected[name].items():
+        assert_includes(getattr(cases, observation)(name), values)
+
+
+@pytest.mark.parametrize("name", cases.CASES)
+def test_a_saved_config_repeats_its_run(name, expected):
+    found, stored = cases.repeated(name), cases.state_of(f"{name}/last.ckpt")
+    assert found.keys() == stored.keys()
+    assert_includes(found, stored)
+
+
+def test_rows_and_users_keep_their_fingerprints_and_their_split(expected):
+    assert cases.fingerprints() == expected["fingerprints"]
+
+
+def test_a_half_finished_sweep_ends_with_the_same_columns_first(expected):
+    found = cases.finished_sweep()
+    for (title, cells), (released_title, released_cells) in zip(found, expected["sweep"], strict=False):
+        assert title == released_title
+        assert cells == close_to(released_cells), title
+    assert len(found) >= len(expected["sweep"])
