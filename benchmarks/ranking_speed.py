@@ -20,8 +20,8 @@ from cross_learning.structured.descent import descent_steps
 from cross_learning.structured.kernels import Gram, center_gram_, gaussian_kernel
 from cross_learning.structured.outputs import OutputGrams, Task
 from cross_learning.structured.trace_norm import gradient_norm, subspace_rounds, zero_solution
-from datamodules.ratings import halve
-from datamodules.ratings_files import find_ratings, read_ratings
+from datamodules.ratings.files import find_ratings, read_ratings
+from datamodules.ratings.module import halve
 
 SAMPLES, GAP = 2000, 1e-6
 TRIAL_STEPS = 120

@@ -1,13 +1,13 @@
 """LightningDataModules for data that comes in domains."""
 
 from datamodules.datasets import DomainDataModule
-from datamodules.digits import RotatedDigitsDataModule
 from datamodules.errors import DataError
 from datamodules.images import DomainFolderDataModule
-from datamodules.office_home import OfficeHomeDataModule
+from datamodules.images.digits import RotatedDigitsDataModule
+from datamodules.images.office_home import OfficeHomeDataModule
 from datamodules.ratings import RatingsDataModule
-from datamodules.synthetic import SyntheticRegressionDataModule
 from datamodules.tables import TableDataModule
+from datamodules.tables.synthetic import SyntheticRegressionDataModule
 
 __all__ = [
     "DataError",

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import torch
 from lightning.pytorch import LightningDataModule
+from lightning.pytorch.utilities import move_data_to_device
 from torch.utils.data import DataLoader
 
 from datamodules.batches import Batch, Batches, unchanged
-from datamodules.delimited import MISSING
-from datamodules.errors import DataError, some
-from datamodules.names import look_alikes
+from datamodules.errors import DataError, at_least, some
+from datamodules.names import MISSING, look_alikes
 from datamodules.samples import STAGES, Samples
 from datamodules.sampling import StepSampler
 from datamodules.split import TEST, TRAIN, split, units_of
@@ -54,17 +54,7 @@ class SplitDataModule(LightningDataModule, abc.ABC):
         for name in ("test_fraction", "val_fraction"):
             if not 0 <= self.hparams[name] < 1:
                 raise DataError(f"{name} is {self.hparams[name]}. Give a share from 0 to below 1.")
-        least = {
-            "batch_size": 1,
-            "train_per_class": 1,
-            "val_per_class": 0,
-            "num_workers": 0,
-            "split_seed": 0,
-            "draw": 0,
-        }
-        for name, bound in least.items():
-            if self.hparams[name] is not None and self.hparams[name] < bound:
-                raise DataError(f"{name} is {self.hparams[name]}. Give {bound} or more.")
+        at_least(self.hparams, batch_size=1, train_per_class=1, val_per_class=0, num_workers=0, split_seed=0, draw=0)
         self.batch_size, self.num_workers = batch_size, num_workers
         self._split_options = (split_seed, test_fraction, val_fraction, train_per_class, val_per_class, draw)
         self._features: Any = None
@@ -118,11 +108,8 @@ class SplitDataModule(LightningDataModule, abc.ABC):
         samples, train = self._samples, self._members("train")
         if empty := [name for name, rows in zip(samples.domain_names, train, strict=True) if not len(rows)]:
             raise DataError(f"No training samples are left in the domain {some(empty)}. Add some, or remove it.")
-        spec: dict[str, Any] = {
-            "domains": samples.domain_names,
-            "classes": samples.class_names,
-            "counts": list(map(len, train)),
-        }
+        spec: dict[str, Any] = {"domains": samples.domain_names, "classes": samples.class_names}
+        spec["counts"] = list(map(len, train))
         if samples.class_names:
             width = len(samples.class_names)
             spec["class_counts"] = [np.bincount(samples.targets[rows], minlength=width).tolist() for rows in train]
@@ -139,33 +126,24 @@ class SplitDataModule(LightningDataModule, abc.ABC):
     def summary(self) -> dict[str, Any]:
         """The classes, each domain's counts, and anything odd that was found."""
         samples, problems = self._samples, list(self._samples.problems)
-        categories = (column.get("categories", []) for column in self.spec.get("columns", []))
-        for names in (samples.domain_names, samples.class_names or [], *categories):
+        domains, classes = samples.domain_names, samples.class_names or []
+        for names in (domains, classes, *(column.get("categories", []) for column in self.spec.get("columns", []))):
             problems += look_alikes(names)
-        if blank := [
-            name
-            for name in (*samples.domain_names, *(samples.class_names or []))
-            if name.casefold() in MISSING - {"none"}
-        ]:
+        if blank := [name for name in domains + classes if name.casefold() in MISSING - {"none"}]:
             problems.append(f"{some(blank)} is taken as a name. If it marks a missing value, remove those samples.")
-        members = {stage: self._members(stage) for stage in STAGES}
-        domains = {
-            name: {stage: len(members[stage][t]) for stage in STAGES} for t, name in enumerate(samples.domain_names)
-        }
-        for name, rows in zip(samples.domain_names, members["train"], strict=True):
-            present = set(samples.targets[rows].ravel().tolist())
-            if absent := [label for c, label in enumerate(samples.class_names or []) if c not in present]:
+        for name, row in zip(domains, self.spec.get("class_counts", []), strict=False):
+            if absent := [label for label, count in zip(classes, row, strict=True) if not count]:
                 problems.append(f"{name!r} has no training sample of {some(absent)}.")
-        if untested := [name for name, counts in domains.items() if not counts["test"]]:
+        sizes = zip(*(map(len, self._members(stage)) for stage in STAGES), strict=True)
+        counts = {name: dict(zip(STAGES, row, strict=True)) for name, row in zip(domains, sizes, strict=True)}
+        if untested := [name for name in domains if not counts[name]["test"]]:
             problems.append(f"There is no test sample in {some(untested)}.")
         if copies := len(samples.contents) - len(np.unique(samples.contents)):
             problems.append(f"{copies} samples are copies of others. A drawn split keeps copies on one side.")
         units = units_of(samples)
         if leaks := int(np.isin(units[self._stages == TEST], units[self._stages == TRAIN]).sum()):
-            problems.insert(
-                0, f"The stated split puts {leaks} test samples in a group with, or as copies of, training ones."
-            )
-        return {"classes": samples.class_names or [], "domains": domains, "problems": problems}
+            problems.insert(0, f"{leaks} test samples are duplicates of training samples, or share a group with them.")
+        return {"classes": classes, "domains": counts, "problems": problems}
 
     def _loader(self, stage: str, training: bool = False) -> Iterable[Batch]:
         members = self._members(stage)
@@ -188,9 +166,8 @@ class SplitDataModule(LightningDataModule, abc.ABC):
         device = trainer.strategy.root_device if trainer is not None else torch.device("cpu")
         resident = self._keep_on_device(inputs, device)
         batches, pin = Batches(self._samples, None if resident else inputs, sampler), device.type == "cuda"
-        workers = (
-            0 if resident else max(self.num_workers, pin and hasattr(inputs, "nbytes"))
-        )  # to prefetch our own arrays
+        prefetch = pin and hasattr(inputs, "nbytes")  # one worker keeps a GPU fed from our own arrays
+        workers = 0 if resident else max(self.num_workers, prefetch)
         if not (workers or pin):
             return batches
         return DataLoader(
@@ -233,10 +210,7 @@ class SplitDataModule(LightningDataModule, abc.ABC):
         return self._loader("test")
 
     def transfer_batch_to_device(self, batch: Batch, device: torch.device, dataloader_idx: int) -> Batch:
-        return {
-            key: value.to(device, non_blocking=device.type == "cuda") if isinstance(value, torch.Tensor) else value
-            for key, value in batch.items()
-        }
+        return batch | move_data_to_device({key: batch[key] for key in batch.keys() - {"sizes", "seed"}}, device)
 
     def on_after_batch_transfer(self, batch: Batch, dataloader_idx: int) -> Batch:
         if "inputs" not in batch and self._resident is not None:

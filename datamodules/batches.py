@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from lightning.pytorch.utilities.seed import isolate_rng
 
 from datamodules.samples import Samples
 from datamodules.sampling import Step, StepSampler
@@ -18,16 +19,11 @@ Batch = dict[str, Any]
 def seeded(key: tuple[int, ...]) -> Iterator[None]:
     """Give a user's random transforms the same draws in any process, and leave the generators as they were."""
     seed = int(np.random.SeedSequence(key).generate_state(1)[0])
-    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.default_generator.manual_seed(seed)
-    try:
+    with isolate_rng(include_cuda=False):
+        random.seed(seed)
+        np.random.seed(seed)
+        torch.default_generator.manual_seed(seed)
         yield
-    finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
-        torch.set_rng_state(states[2])
 
 
 class Batches(torch.utils.data.Dataset):

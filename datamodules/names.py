@@ -7,6 +7,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+MISSING = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-", "\u2013", "\u2014"})
+
 
 def name_key(name: str) -> str:
     """Fold case, Unicode form, and the difference between spaces and underscores."""

@@ -1,16 +1,19 @@
 """What a reader hands to the split and the loaders."""
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import torch
 
 STAGES = ("train", "val", "test")
 STAGE_NAMES = {"train": 0, "training": 0, "val": 1, "valid": 1, "validation": 1, "dev": 1, "test": 2, "testing": 2}
 FREE = -1
 """In `Samples.stages`: the split decides."""
+Chunks = Iterator[tuple[list[str], list[str] | None, torch.Tensor]]
+"""Inputs to predict: their names, their domains if the source states them, and their values."""
 
 
 def fingerprints(items: Iterable[str | bytes]) -> np.ndarray:

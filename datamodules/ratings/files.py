@@ -8,15 +8,15 @@ import unicodedata
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
 
-from datamodules.delimited import Table, decode, is_number, read_table
 from datamodules.errors import DataError, some
 from datamodules.names import index_names
+from datamodules.tables.delimited import Table, decode, is_number, read_table
 
 Format = Literal["csv", "movielens", "jester", "sushi_scores", "sushi_orders"]
 
@@ -115,36 +115,25 @@ def _detect(path: Path, encoding: str | None) -> Format:
 def _movielens(path: Path, decimal: str | None, encoding: str | None) -> Ratings:
     columns = ["user", "item", "rating", "time"]
     table = _table(path, _records(path, encoding), columns)
-    for name in ("user", "item"):
-        _checked(table, name, decimal, lambda ids: (ids >= 0) & (ids % 1 == 0), "a whole number")
-    values = _checked(table, "rating", decimal, lambda stars: (stars >= 1) & (stars <= 5), "from 1 to 5")
-    ratings = _from_triples(table, columns[:3], values)
-    ratings.titles = _titles(path.with_name("u.item"), "|")
-    return ratings
+    _checked(table, slice(2), decimal, lambda ids: (ids >= 0) & (ids % 1 == 0), "a whole number")
+    values = _checked(table, slice(2, 3), decimal, lambda stars: (stars >= 1) & (stars <= 5), "from 1 to 5")
+    return replace(_from_triples(table, columns, values[:, 0]), titles=_titles(path.with_name("u.item"), "|"))
 
 
 def _jester(path: Path, decimal: str | None, encoding: str | None) -> Ratings:
     table = _table(path, _sheet(path) if path.suffix.lower() == ".xls" else _records(path, encoding))
     if len(table.columns) < 3:
         raise table.error(0, "a Jester row is a count and then a rating for each joke. Check the file, or set format.")
-    count, *jokes = table.columns
-    _checked(table, count, decimal, lambda n: np.isin(n, range(len(jokes) + 1)), "the number of jokes rated")
+    _checked(table, slice(1), decimal, lambda n: np.isin(n, range(len(table.columns))), "the number of jokes rated")
     expected = "from -10 to 10, or 99 for unrated"
-    matrix = np.column_stack(
-        [_checked(table, j, decimal, lambda r: (abs(r) <= 10) | (r == 99), expected) for j in jokes]
-    )
-    return _from_matrix(path, matrix, matrix != 99, first_item=1)
+    matrix = _checked(table, slice(1, None), decimal, lambda r: (abs(r) <= 10) | (r == 99), expected)
+    return _from_matrix(path, matrix, unrated=99, first_item=1, titles={})
 
 
 def _sushi_scores(path: Path, decimal: str | None, encoding: str | None) -> Ratings:
     table = _table(path, _records(path, encoding))
-    expected = "from 0 to 4, or -1 for unrated"
-    matrix = np.column_stack(
-        [_checked(table, name, decimal, lambda score: np.isin(score, range(-1, 5)), expected) for name in table.columns]
-    )
-    ratings = _from_matrix(path, matrix, matrix != -1, first_item=0)
-    ratings.titles = _titles(path.with_name("sushi3.idata"), "\t")
-    return ratings
+    matrix = _checked(table, slice(None), decimal, lambda r: np.isin(r, range(-1, 5)), "from 0 to 4, or -1 for unrated")
+    return _from_matrix(path, matrix, unrated=-1, first_item=0, titles=_titles(path.with_name("sushi3.idata"), "\t"))
 
 
 def _sushi_orders(path: Path, decimal: str | None, encoding: str | None) -> Ratings:
@@ -154,28 +143,20 @@ def _sushi_orders(path: Path, decimal: str | None, encoding: str | None) -> Rati
     if len(header) != 2 or not re.fullmatch("[0-9]{1,4}", header[0]):
         raise DataError(f"{path}, line {line}: the header, such as '100 1', is missing. Restore it.")
     table, size = _table(path, records), int(header[0])
-    length = len(table.columns) - 2
-    if length < 2:
+    if (length := len(table.columns) - 2) < 2:
         raise table.error(0, "an order is 0, its length, and then item ids. Check the file, or set format.")
-    _checked(table, table.columns[1], decimal, lambda stated: stated == length, f"the order's length, {length}")
-    known, expected = (lambda ids: np.isin(ids, range(size))), f"an item id from 0 to {size - 1}"
-    orders = np.column_stack([_checked(table, name, decimal, known, expected) for name in table.columns[2:]])
+    _checked(table, slice(1, 2), decimal, lambda stated: stated == length, f"the order's length, {length}")
+    expected = f"an item id from 0 to {size - 1}"
+    orders = _checked(table, slice(2, None), decimal, lambda ids: np.isin(ids, range(size)), expected)
     if (repeats := (np.diff(np.sort(orders)) == 0).any(1)).any():
         raise table.error(int(repeats.argmax()), "an item appears twice in this order. Correct or remove the row.")
     matrix = np.full((len(orders), size), -1.0)
     np.put_along_axis(matrix, orders.astype(np.int64), np.arange(length)[::-1], axis=1)
-    ratings = _from_matrix(path, matrix, matrix != -1, first_item=0)
-    titles = _titles(path.with_name("sushi3.idata"), "\t")
-    ratings.titles = titles if len(titles) == size else {}  # the names are those of set B, and set A has other ids
-    return ratings
+    titles = _titles(path.with_name("sushi3.idata"), "\t")  # these are set B's names, and set A has other ids
+    return _from_matrix(path, matrix, unrated=-1, first_item=0, titles=titles if len(titles) == size else {})
 
 
-_READERS: dict[str, Callable[[Path, str | None, str | None], Ratings]] = {
-    "movielens": _movielens,
-    "jester": _jester,
-    "sushi_scores": _sushi_scores,
-    "sushi_orders": _sushi_orders,
-}
+_READERS = {"movielens": _movielens, "jester": _jester, "sushi_scores": _sushi_scores, "sushi_orders": _sushi_orders}
 
 
 def _records(path: Path, encoding: str | None) -> list[tuple[int, list[str]]]:
@@ -236,21 +217,20 @@ def _table(path: Path, records: Iterable[tuple[int, list[str]]], columns: list[s
     return table
 
 
-def _checked(
-    table: Table, name: str, decimal: str | None, valid: Callable[[np.ndarray], np.ndarray], expected: str
-) -> np.ndarray:
-    values = table.numbers(name, decimal)
-    if not (fine := valid(values)).all():
-        row = int(fine.argmin())
-        raise table.error(row, f"{values[row]:g} in {name!r} should be {expected}. Correct or remove the row.")
+def _checked(table: Table, columns: slice, decimal: str | None, valid: Callable, expected: str) -> np.ndarray:
+    """Some columns as a matrix of numbers, all of which must be `valid`."""
+    names = table.columns[columns]
+    values = np.column_stack([table.numbers(name, decimal) for name in names])
+    for i, row in np.argwhere(~valid(values).T)[:1]:
+        raise table.error(row, f"{values[row, i]:g} in {names[i]!r} should be {expected}. Correct or remove the row.")
     return values
 
 
-def _from_matrix(path: Path, matrix: np.ndarray, rated: np.ndarray, first_item: int) -> Ratings:
+def _from_matrix(path: Path, matrix: np.ndarray, unrated: int, first_item: int, titles: dict[str, str]) -> Ratings:
     users = [str(row) for row in range(1, len(matrix) + 1)]
     items = [str(first_item + column) for column in range(matrix.shape[1])]
-    rows, columns = rated.nonzero()
-    return Ratings(path, users, items, rows, columns, matrix[rated], numbered=True)
+    rows, columns = (matrix != unrated).nonzero()
+    return Ratings(path, users, items, rows, columns, matrix[rows, columns], numbered=True, titles=titles)
 
 
 def _from_triples(table: Table, names: Sequence[str], values: np.ndarray) -> Ratings:

@@ -3,23 +3,24 @@
 import errno
 import io
 import os
+import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image, ImageOps
+from tqdm import tqdm
 
 from datamodules.errors import DataError
-from datamodules.progress import progress_bar
 from datamodules.samples import fingerprints
 
 MAX_PIXELS = 100_000_000
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM")
 _LASTING = (errno.ENOENT, errno.EACCES, errno.EISDIR, errno.ENOTDIR, errno.ELOOP)
-_CHUNK = 32
+_CHUNK = 64  # images per thread
 
 
 class Decoded(NamedTuple):
@@ -63,24 +64,23 @@ def decode_image(path: str | Path, size: int) -> Decoded:
     return Decoded(bytes(3 * size * size), 0, failure)
 
 
+def progress_bar(description: str, unit: str, **options: Any) -> tqdm:
+    """A bar that appears after a second, is cleared at the end, and stays short in a log file."""
+    interval = 0.1 if sys.stderr.isatty() else 30
+    return tqdm(desc=description, unit=unit, delay=1, mininterval=interval, maxinterval=60, leave=False, **options)
+
+
 def decode_images(paths: Sequence[str | Path], size: int) -> Iterator[Decoded]:
-    """Decode in order, on all cores, holding only a few chunks in memory."""
+    """Decode in order, on all cores, holding only one chunk in memory."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     threads = min(cores, 16)
-
-    def decode_chunk(start: int) -> list[Decoded]:
-        return [decode_image(path, size) for path in paths[start : start + _CHUNK]]
-
     progress = progress_bar("Decoding images", " images", total=len(paths))
     with ThreadPoolExecutor(threads) as pool, progress, warnings.catch_warnings():
         warnings.filterwarnings("ignore", module=r"PIL\.")  # odd metadata, and sizes below our own limit
-        starts, ahead = range(0, len(paths), _CHUNK), 2 * threads
-        pending = [pool.submit(decode_chunk, start) for start in starts[:ahead]]
-        for i in range(len(starts)):
-            chunk = pending.pop(0).result()
-            pending += [pool.submit(decode_chunk, start) for start in starts[i + ahead : i + ahead + 1]]
+        for start in range(0, len(paths), _CHUNK * threads):
+            chunk = paths[start : start + _CHUNK * threads]
+            yield from pool.map(decode_image, chunk, [size] * len(chunk))
             progress.update(len(chunk))
-            yield from chunk
 
 
 def unreadable_error(failures: dict[str, str], remedy: str) -> DataError:

@@ -9,7 +9,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from datamodules import DataError, DomainFolderDataModule, image_cache
+from datamodules import DataError, DomainFolderDataModule
+from datamodules.images import cache as image_cache
 from datamodules.storage import ArrayFile, build_once
 from tests.helpers import picture
 

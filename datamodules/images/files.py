@@ -11,6 +11,7 @@ from datamodules.samples import STAGE_NAMES
 EXTENSIONS = frozenset(["jpg", "jpeg", "jpe", "jfif", "png", "webp", "bmp", "tif", "tiff", "gif", "ppm", "pgm"])
 _UNSUPPORTED = frozenset(["heic", "heif", "avif", "svg", "dcm", "dng", "cr2", "nef", "psd"])
 _CLUTTER = frozenset({"__MACOSX", "@eaDir", "$RECYCLE.BIN", "__pycache__"})
+Names = tuple[str, ...]  # a path, as the names of its folders and its file
 
 
 @dataclass
@@ -26,9 +27,7 @@ class Listing:
     problems: list[str] = field(default_factory=list)
 
 
-def _walk(
-    folder: str, parts: tuple[str, ...], above: frozenset[str], unsupported: list[str]
-) -> Iterator[tuple[str, ...]]:
+def _walk(folder: str, parts: Names, above: frozenset[str], unsupported: list[str]) -> Iterator[Names]:
     if (real := os.path.realpath(folder)) in above:
         return  # a link back to a folder that is being walked
     try:
@@ -49,8 +48,8 @@ def _walk(
             raise DataError(f"{entry.path} is a link to a folder that is not there. Mend or remove it.")
 
 
-def find_images(root: Path) -> tuple[list[tuple[str, ...]], list[str]]:
-    """Return the sorted paths of all images below a folder, as tuples of names, and any problems."""
+def find_images(root: Path) -> tuple[list[Names], list[str]]:
+    """Return the sorted paths of all images below a folder, and any problems."""
     if not root.is_dir():
         raise DataError(f"{root} is not a folder. Check the path.")
     unsupported: list[str] = []
@@ -61,7 +60,7 @@ def find_images(root: Path) -> tuple[list[tuple[str, ...]], list[str]]:
     return found, problems
 
 
-def _wrapper(paths: list[tuple[str, ...]], level: int, depth: int) -> str | None:
+def _wrapper(paths: list[Names], level: int, depth: int) -> str | None:
     """The only folder at `level` that could hold a tree `depth` names deep, if it holds such trees one level down."""
     inside = [path for path in paths if len(path) >= level + depth]
     folders = {path[level] for path in inside}
@@ -75,7 +74,7 @@ def list_tree(root: Path) -> Listing:
     level, inside = 0, found
     while (wrapper := _wrapper(inside, level, 3)) is not None:
         level, inside = level + 1, [path for path in inside if path[level : level + 1] == (wrapper,)]
-    by_domain: dict[str, list[tuple[str, ...]]] = {}
+    by_domain: dict[str, list[Names]] = {}
     for path in inside:
         if len(path) >= level + 3:
             by_domain.setdefault(path[level], []).append(path)

@@ -12,8 +12,8 @@ import torch
 from PIL import Image
 
 from datamodules import DataError, DomainFolderDataModule
-from datamodules.augmentation import shift_and_flip
-from datamodules.image_decoding import decode_image
+from datamodules.images.decoding import decode_image
+from datamodules.images.transforms import shift_and_flip
 from tests.helpers import picture
 
 

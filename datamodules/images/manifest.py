@@ -4,12 +4,13 @@ import posixpath
 import re
 from pathlib import Path, PurePosixPath
 
-from datamodules.delimited import MISSING, decode, read_table
 from datamodules.errors import DataError
-from datamodules.image_files import Listing
-from datamodules.names import name_key
+from datamodules.images.files import Listing
+from datamodules.names import MISSING, name_key
 from datamodules.samples import FREE, STAGE_NAMES
+from datamodules.tables.delimited import decode, read_table
 
+_COLUMNS = ("path", "domain", "label", "split", "group")
 _LIST_NAME = re.compile(rf"(.+)[_-]({'|'.join(STAGE_NAMES)})\.txt", re.IGNORECASE)
 
 
@@ -55,9 +56,7 @@ def _read_csv(manifest: Path, root: Path) -> Listing:
             raise table.error(listing.splits.index(FREE), "the split is empty here and stated elsewhere. Fill it in.")
     if "group" in table:
         listing.groups = ["" if cell.casefold() in MISSING else cell for cell in table.text("group", allow_empty=True)]
-    if others := [
-        name for name in table.columns if name.casefold() not in ("path", "domain", "label", "split", "group")
-    ]:
+    if others := [name for name in table.columns if name.casefold() not in _COLUMNS]:
         listing.problems.append(f"The manifest's columns {others} are not used; only split and group are optional.")
     return listing
 

@@ -4,7 +4,7 @@ import functools
 import hashlib
 import math
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -13,8 +13,8 @@ from lightning.pytorch import LightningDataModule
 
 from datamodules.archives import unpack
 from datamodules.batches import Batch
-from datamodules.errors import DataError
-from datamodules.ratings_files import Format, Ratings, find_ratings, read_ratings
+from datamodules.errors import DataError, at_least
+from datamodules.ratings.files import Format, Ratings, find_ratings, read_ratings
 from datamodules.samples import STAGES
 
 ENOUGH_USERS = 10_000  # fewer training users are halved several times, to make as many examples as these would
@@ -62,11 +62,9 @@ class RatingsDataModule(LightningDataModule):
         super().__init__()
         self.save_hyperparameters(logger=False)
         if root is None:
-            raise DataError("No ratings were named. Give --data.root a ratings file, or the folder that holds it.")
+            raise DataError("No ratings were named. Set root to a ratings file, or the folder that holds it.")
         self.hparams["root"] = str(Path(root).expanduser().resolve())  # a checkpoint may be used from elsewhere
-        for name, least in {"max_items": 2, "max_users": 1, "split_seed": 0, "halvings": 1}.items():
-            if self.hparams[name] is not None and self.hparams[name] < least:
-                raise DataError(f"{name} is {self.hparams[name]}. Give {least} or more.")
+        at_least(self.hparams, max_items=2, max_users=1, split_seed=0, halvings=1)
         if not (val_fraction >= 0 and test_fraction >= 0 and val_fraction + test_fraction < 1):
             raise DataError(
                 f"val_fraction is {val_fraction} and test_fraction {test_fraction}. Give shares that sum to below 1."
@@ -134,7 +132,7 @@ class RatingsDataModule(LightningDataModule):
         if 2 * halvings * len(members) * len(self.items) > MAX_CELLS:
             raise DataError(
                 f"{2 * halvings * len(members):,} examples of {len(self.items):,} items are over the limit of "
-                f"{MAX_CELLS:,} cells. Lower --data.max_items, --data.max_users or --data.halvings."
+                f"{MAX_CELLS:,} cells. Lower max_items, max_users or halvings."
             )
         matrix, random = self.ratings.matrix(members, self.items), self._random(stage)
         first, second = zip(*(halve(matrix, random) for _ in range(halvings)), strict=True)
@@ -153,24 +151,24 @@ class RatingsDataModule(LightningDataModule):
             chunk = users[start : start + size]
             yield [self.ratings.users[user] for user in chunk], self.ratings.matrix(chunk, self.items)
 
-    def _scored(self, stage: str) -> "_Loader":
+    def _scored(self, stage: str) -> Iterable[Batch]:
         random, batches = self._random(stage), []
         for users, matrix in self._chunks(self._members[stage]):
             known, held_out = map(torch.from_numpy, halve(matrix, random))
             batches.append({"users": users, "known": known, "held_out": held_out})
-        return _Loader(batches)
+        return _loader(batches)
 
-    def train_dataloader(self) -> "_Loader":
+    def train_dataloader(self) -> Iterable[Batch]:
         """One batch: the solver needs all examples at once, and the validation users to choose its regularization."""
         validation = self._examples("val") if len(self._members["val"]) else None
-        return _Loader([self._examples("train") | {"validation": validation}])
+        return _loader([self._examples("train") | {"validation": validation}])
 
-    def val_dataloader(self) -> "_Loader":
+    def val_dataloader(self) -> Iterable[Batch]:
         return self._scored("val")
 
-    def test_dataloader(self) -> "_Loader":
+    def test_dataloader(self) -> Iterable[Batch]:
         if not len(self._members["test"]):
-            raise DataError("There are no test users. Raise --data.test_fraction and fit again.")
+            raise DataError("There are no test users. Raise test_fraction and fit again.")
         return self._scored("test")
 
     def predict_dataloader(self) -> Iterator[Batch]:
@@ -179,17 +177,9 @@ class RatingsDataModule(LightningDataModule):
             yield {"users": users, "known": torch.from_numpy(matrix)}
 
 
-class _Loader:
-    """Ready batches. Lightning would take a plain list for a list of loaders."""
-
-    def __init__(self, batches: Sequence[Batch]) -> None:
-        self._batches = batches
-
-    def __len__(self) -> int:
-        return len(self._batches)
-
-    def __iter__(self) -> Iterator[Batch]:
-        return iter(self._batches)
+def _loader(batches: list[Batch]) -> Iterable[Batch]:
+    """Lightning would take a list of batches for a list of loaders, but not a view of them."""
+    return dict(enumerate(batches)).values()
 
 
 def halve(ratings: np.ndarray, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:

@@ -9,25 +9,19 @@ import numpy as np
 import torch
 
 from datamodules.archives import unpack
-from datamodules.augmentation import shift_and_flip
 from datamodules.base import SplitDataModule
 from datamodules.errors import DataError
-from datamodules.image_cache import cached_images
-from datamodules.image_decoding import unreadable_error
-from datamodules.image_files import Listing, list_tree
-from datamodules.manifest import read_manifest
+from datamodules.images.cache import cached_images
+from datamodules.images.decoding import progress_bar, unreadable_error
+from datamodules.images.files import Listing, list_tree
+from datamodules.images.manifest import read_manifest
+from datamodules.images.transforms import shift_and_flip, to_floats
 from datamodules.names import index_names, name_key
-from datamodules.progress import progress_bar
 from datamodules.samples import Samples, fingerprints
 from datamodules.storage import ArrayFile, build_once, default_cache_dir, digest, write_chunks
 
 _IMAGENET = {"input_mean": [0.485, 0.456, 0.406], "input_std": [0.229, 0.224, 0.225]}
 _ENCODING_BATCH = 32
-
-
-def to_floats(images: torch.Tensor) -> torch.Tensor:
-    """Turn (images, height, width, 3) bytes into (images, 3, height, width) floats in [0, 1], channels-last."""
-    return images.permute(0, 3, 1, 2).float().div_(255)
 
 
 class DomainFolderDataModule(SplitDataModule):
@@ -63,7 +57,7 @@ class DomainFolderDataModule(SplitDataModule):
     def _folder(self) -> Path:
         root = self.root or (self.manifest.parent if self.manifest else None)
         if root is None:
-            raise DataError("No images were named. Give their folder with --data.root.")
+            raise DataError("No images were named. Set root to their folder.")
         return unpack(root, self.cache_dir) if root.is_file() else root
 
     def _list(self) -> Listing:
@@ -72,11 +66,12 @@ class DomainFolderDataModule(SplitDataModule):
     def _read(self) -> Samples:
         listing = self._list()
         paths = [posixpath.join(listing.root, path) for path in listing.paths]
-        images = cached_images((str(self.root), str(self.manifest)), paths, self.image_size, self.cache_dir)
-        failures = {paths[i]: reason for i, reason in images.failures.items()}
+        source = (str(self.root), str(self.manifest))
+        pixels, contents, unreadable = cached_images(source, paths, self.image_size, self.cache_dir)
+        failures = {paths[i]: reason for i, reason in unreadable.items()}
         if failures and (not self.skip_unreadable or len(failures) == len(paths)):
-            raise unreadable_error(failures, "set --data.skip_unreadable true")
-        kept = [i for i in range(len(paths)) if i not in images.failures]
+            raise unreadable_error(failures, "set skip_unreadable to true")
+        kept = [i for i in range(len(paths)) if i not in unreadable]
         domain_names, domains = index_names([listing.domains[i] for i in kept])
         class_names, targets = index_names([listing.labels[i] for i in kept])
         domain_keys, class_keys = [name_key(name) for name in domain_names], [name_key(name) for name in class_names]
@@ -84,16 +79,15 @@ class DomainFolderDataModule(SplitDataModule):
             f"{domain_keys[domain]}/{class_keys[target]}/{name_key(paths[i].rpartition('/')[2].rpartition('.')[0])}"
             for i, domain, target in zip(kept, domains.tolist(), targets.tolist(), strict=True)
         )
-        groups = listing.groups
         return Samples(
             domain_names,
             class_names,
             domains,
             targets,
-            images.pixels.only(np.array(kept)) if failures else images.pixels,
+            pixels.only(np.array(kept)) if failures else pixels,
             keys,
-            images.contents[kept],
-            fingerprints(name_key(groups[i]) or f"\0{i}" for i in kept) if groups else None,
+            contents[kept],
+            fingerprints(name_key(listing.groups[i]) or f"\0{i}" for i in kept) if listing.groups else None,
             np.array(listing.splits)[kept] if listing.splits else None,
             listing.problems + [f"Skipped {path}: {reason}." for path, reason in failures.items()],
         )

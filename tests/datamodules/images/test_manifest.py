@@ -4,7 +4,7 @@ import pytest
 
 from datamodules import DataError, DomainFolderDataModule
 from datamodules.samples import fingerprints
-from tests.data.test_images import served
+from tests.datamodules.images.test_images import served
 
 
 def manifest(tree, extra="", cells=lambda path: "", spell=str):

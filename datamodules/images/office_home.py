@@ -1,13 +1,20 @@
 """Office-Home, from "Deep Hashing Network for Unsupervised Domain Adaptation" (Venkateswara et al., 2017)."""
 
+import hashlib
+import http.client
 import logging
+import socket
+import sys
 from pathlib import Path
 from typing import Any
 
-from datamodules import archives
+import torch
+from filelock import FileLock
+
+from datamodules.archives import unpack
 from datamodules.errors import DataError, some
-from datamodules.image_files import Listing
-from datamodules.images import DomainFolderDataModule
+from datamodules.images.files import Listing
+from datamodules.images.module import DomainFolderDataModule
 
 _HOME = "https://www.hemanthdv.org/officeHomeDataset.html"
 _ARCHIVE = "OfficeHomeDataset_10072016.zip"
@@ -52,12 +59,12 @@ class OfficeHomeDataModule(DomainFolderDataModule):
             return self.root
         if not archive.exists():
             if not self.download:
-                raise DataError(f"Office-Home is not in {self.root}. Get it from {_HOME}, or set --data.download true.")
+                raise DataError(f"Office-Home is not in {self.root}. Get it from {_HOME}, or set download to true.")
             logging.getLogger(__name__).warning(
                 "Office-Home is for non-commercial research and education only. Its terms are at %s", _HOME
             )
-            archives.download(self.url, archive, self.md5)
-        return archives.unpack(archive, self.cache_dir)
+            _download(self.url, archive, self.md5)
+        return unpack(archive, self.cache_dir)
 
     def _list(self) -> Listing:
         listing = super()._list()
@@ -65,9 +72,31 @@ class OfficeHomeDataModule(DomainFolderDataModule):
         if sorted(found.values()) != list(_DOMAINS):
             raise DataError(
                 f"{self.root} has the domains {some(list(found))}, not Office-Home's four. Check the path, or use "
-                "--data DomainFolderDataModule."
+                "DomainFolderDataModule."
             )
         listing.domains = [_DOMAINS[found[name]] for name in listing.domains]
         if len(listing.paths) != _IMAGES:
             listing.problems.append(f"Office-Home has {_IMAGES:,} images, and this copy has {len(listing.paths):,}.")
         return listing
+
+
+def _download(url: str, target: Path, md5: str) -> None:
+    """Fetch a file unless another job just did. It appears only when whole and with the right checksum."""
+    partial, usual_timeout = target.with_name(f".{target.name}.unchecked"), socket.getdefaulttimeout()
+    remedy = "Download it in a browser and give its path as root, or set url to a mirror."
+    try:
+        socket.setdefaulttimeout(60)  # torch sets none, and would wait for ever on a stalled server
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(target.with_name(f".{target.name}.lock")):
+            if not target.exists():
+                torch.hub.download_url_to_file(url, str(partial), progress=sys.stderr.isatty())
+                with partial.open("rb") as file:
+                    found = hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False)).hexdigest()
+                if found != md5.lower():
+                    partial.unlink()
+                    raise ValueError(f"the file has the MD5 {found}, not {md5}")
+                partial.rename(target)
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        raise DataError(f"Cannot download {url} to {target} ({error}). {remedy}") from error
+    finally:
+        socket.setdefaulttimeout(usual_timeout)

@@ -1,5 +1,6 @@
 """A CSV file with a domain column, a target column and features."""
 
+import functools
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,12 +8,12 @@ from typing import Any, Literal
 
 import numpy as np
 
-from datamodules import columns
 from datamodules.base import SplitDataModule
-from datamodules.delimited import MISSING, Table, read_table
 from datamodules.errors import DataError
-from datamodules.names import index_names, name_key
+from datamodules.names import MISSING, index_names, name_key
 from datamodules.samples import Samples, fingerprints
+from datamodules.tables import columns
+from datamodules.tables.delimited import Table, read_table
 
 _MOST_NUMBERED_CLASSES = 20
 
@@ -54,11 +55,10 @@ class TableDataModule(SplitDataModule):
         self._domain, self._target, self._task, self._group = domain, target, task, group
         self._ignore, self._categorical, self._decimal, self._text_encoding = ignore, categorical, decimal, encoding
         self._values: columns.Values = {}
-        self._encoded: tuple[columns.Encoding, np.ndarray] | None = None
 
     def _read(self) -> Samples:
         if self.root is None:
-            raise DataError("No table was named. Give the CSV file with --data.root.")
+            raise DataError("No table was named. Set root to the CSV file.")
         special = [self._domain, self._target, *([self._group] if self._group else []), *self._ignore]
         table = read_table(self.root, [*special, *self._categorical], self._text_encoding)
         for name in sorted(table.columns, key=name_key):
@@ -112,30 +112,27 @@ class TableDataModule(SplitDataModule):
         if self._task is None and whole and 2 < distinct <= _MOST_NUMBERED_CLASSES:
             raise DataError(
                 f"{table.path}: {self._target!r} holds {distinct} different whole numbers, which may be classes or "
-                "amounts. Set --data.task to classification or regression."
+                "amounts. Set task to classification or regression."
             )
         if self._task == "classification" or (self._task is None and distinct <= 2):
             return index_names([f"{value:.15g}" for value in values])
         return None, values.astype(np.float32)[:, None]
 
-    def _encoding(self) -> tuple[columns.Encoding, np.ndarray]:
-        if self._encoded is None:
-            rows = np.concatenate(self._members("train"))
-            encoding = columns.fit_encoding(self._values, rows)
-            self._encoded = (encoding, columns.encode(self._values, encoding))
-        return self._encoded
+    @functools.cached_property
+    def _encoding(self) -> columns.Encoding:
+        return columns.fit_encoding(self._values, np.concatenate(self._members("train")))
 
-    @property
+    @functools.cached_property
     def _inputs(self) -> np.ndarray:
-        return self._encoding()[1]
+        encoding = self._encoding  # reads the table, if nothing has yet
+        return columns.encode(self._values, encoding)
 
     def _describe_inputs(self) -> dict[str, Any]:
-        encoding = self._encoding()[0]
         return super()._describe_inputs() | {
             "input_kind": "table",
-            "input_mean": columns.scaling(encoding, "mean", 0.0),
-            "input_std": columns.scaling(encoding, "std", 1.0),
-            "columns": encoding,
+            "input_mean": columns.scaling(self._encoding, "mean", 0.0),
+            "input_std": columns.scaling(self._encoding, "std", 1.0),
+            "columns": self._encoding,
             "domain_column": self._domain,
             "decimal": self._decimal_found,
         }
@@ -151,5 +148,5 @@ class TableDataModule(SplitDataModule):
                 f"The column {min(differing)[0]!r} is new, gone or of another kind than in the model's training "
                 "table. Give a table with the same features."
             )
-        self._encoded = (other, columns.encode(self._values, other))
+        self._encoding, self._inputs = other, columns.encode(self._values, other)
         self.spec.update(self._describe_inputs())

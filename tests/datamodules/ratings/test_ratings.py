@@ -155,7 +155,7 @@ def test_items_are_chosen_without_the_test_users(tmp_path, tastes, write_ratings
         ({"val_fraction": 0.7}, "sum to below 1"),
         ({"test_fraction": float("nan")}, "sum to below 1"),
         ({"max_items": 1}, "Give 2 or more"),
-        ({"halvings": 10**6}, "Lower --data.max_items"),
+        ({"halvings": 10**6}, "Lower max_items"),
         ({"val_fraction": 0.699}, "none to train on"),
     ],
 )

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from datamodules.base import SplitDataModule
-from datamodules.errors import DataError
+from datamodules.errors import at_least
 from datamodules.samples import Samples, fingerprints
 
 
@@ -30,8 +30,7 @@ class SyntheticRegressionDataModule(SplitDataModule):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        if min(tasks, samples, features) < 1:
-            raise DataError("tasks, samples and features must each be 1 or more.")
+        at_least(self.hparams, tasks=1, samples=1, features=1)
         self._shape, self._spread, self._noise = (tasks, samples, features), spread, noise
 
     def _read(self) -> Samples:

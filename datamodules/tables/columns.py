@@ -7,17 +7,21 @@ An encoding is a list of builtins, one entry per column, so that it can travel i
 import logging
 import re
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
-from datamodules.delimited import MISSING, Table, is_number
 from datamodules.errors import DataError, some
-from datamodules.names import index_names, name_key
+from datamodules.names import MISSING, index_names, name_key
+from datamodules.samples import Chunks
+from datamodules.tables.delimited import Table, is_number, read_table
 
 Encoding = list[dict[str, Any]]
 Values = dict[str, np.ndarray]
 MAX_CATEGORIES = 1000
+_ROWS_PER_CHUNK = 1024
 _DATE = re.compile(r"[0-9]{1,4}[-/. ]\w{1,9}[-/. ][0-9]{1,4}([ T].*)?|\w{3,9}\.? [0-9]{1,2},? [0-9]{4}")
 _DECORATED = re.compile(r"[(]?[-+<>~]?\s?[$€£¥']?\s?[-+]?[0-9][0-9.,\s]*([%$€£¥)-]|\s[A-Za-z]{1,3})?")
 _ABSENT = MISSING - {"none"}  # which is an ordinary category
@@ -83,13 +87,20 @@ def encode(values: Values, encoding: Encoding) -> np.ndarray:
     return np.concatenate(blocks, axis=1, dtype=np.float32)
 
 
-def encode_table(table: Table, encoding: Encoding, decimal: str | None = None) -> np.ndarray:
-    """Encode another table's rows."""
+def read_rows(path: Path, spec: dict[str, Any], decimal: str | None, text_encoding: str | None) -> Chunks:
+    """Read a table's rows for prediction, encoded as the training rows were."""
+    encoding = spec["columns"]
+    table = read_table(path, [column["name"] for column in encoding], text_encoding)
+    table.usual_decimal = spec["decimal"]
     values = {column["name"]: read_values(table, column["name"], "mean" in column, decimal) for column in encoding}
     for column in encoding:
         if "categories" in column and (new := sorted(set(values[column["name"]]) - set(column["categories"]))):
             logging.getLogger(__name__).warning("%r has %s, which training never saw.", column["name"], some(new))
-    return encode(values, encoding)
+    inputs = torch.from_numpy(encode(values, encoding))
+    domains = table.text(spec["domain_column"], allow_empty=True) if spec["domain_column"] in table else None
+    for start in range(0, len(inputs), _ROWS_PER_CHUNK):
+        rows = slice(start, start + _ROWS_PER_CHUNK)
+        yield [str(row + 1) for row in range(len(inputs))[rows]], domains and domains[rows], inputs[rows]
 
 
 def scaling(encoding: Encoding, key: str, for_categories: float) -> Sequence[float]:

@@ -14,10 +14,9 @@ from pathlib import Path
 import numpy as np
 
 from datamodules.errors import DataError, some
-from datamodules.names import name_key
+from datamodules.names import MISSING, name_key
 
 MAX_BYTES = 2**30
-MISSING = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-", "\u2013", "\u2014"})
 _TOTALS = ("total", "totals", "grand total")
 _HEADER_SEARCH = 50
 _BOMS = ((codecs.BOM_UTF32_LE, "utf-32"), (codecs.BOM_UTF16_LE, "utf-16"), (codecs.BOM_UTF16_BE, "utf-16"))

@@ -4,22 +4,13 @@ import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
-from datamodules.image_decoding import decode_images
+from datamodules.images.decoding import decode_images
 from datamodules.storage import ArrayFile, build_once, digest, write_chunks
 
 _VERSION = 1  # raise it when decoding gives other pixels
-
-
-class CachedImages(NamedTuple):
-    """Pixels as (images, size, size, 3) bytes, the files' fingerprints, and why any of them are unreadable."""
-
-    pixels: ArrayFile
-    contents: np.ndarray
-    failures: dict[int, str]
 
 
 def _stamp(path: str) -> tuple[int, ...] | None:
@@ -30,8 +21,11 @@ def _stamp(path: str) -> tuple[int, ...] | None:
     return status.st_size, status.st_mtime_ns, status.st_mode
 
 
-def cached_images(source: object, paths: list[str], size: int, cache_dir: Path) -> CachedImages:
-    """Return the files' pixels, decoding them if any name, size or time has changed since `source` was last read."""
+def cached_images(source: object, paths: list[str], size: int, cache: Path) -> tuple[ArrayFile, np.ndarray, dict]:
+    """Return the files' pixels as (images, size, size, 3) bytes, their fingerprints, and why any are unreadable.
+
+    They are decoded again if any name, size or time has changed since `source` was last read.
+    """
 
     def build(folder: Path) -> None:
         contents, failures = [], {}
@@ -48,8 +42,8 @@ def cached_images(source: object, paths: list[str], size: int, cache_dir: Path) 
         write_chunks(folder / "failures.json", [json.dumps(failures).encode()])
 
     name = f"images_{digest((source, size))}-{digest((_VERSION, paths, [_stamp(path) for path in paths]))}"
-    entry = build_once(cache_dir / name, len(paths) * (3 * size * size + 8), build)
-    return CachedImages(
+    entry = build_once(cache / name, len(paths) * (3 * size * size + 8), build)
+    return (
         ArrayFile(entry / "pixels", np.uint8, (len(paths), size, size, 3)),
         ArrayFile(entry / "contents", np.int64, (len(paths),))[:].copy(),
         {int(i): reason for i, reason in json.loads((entry / "failures.json").read_bytes()).items()},

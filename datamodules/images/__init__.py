@@ -1,0 +1,3 @@
+"""Images in folders, zip files and manifests."""
+
+from datamodules.images.module import DomainFolderDataModule as DomainFolderDataModule

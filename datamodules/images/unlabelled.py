@@ -1,0 +1,36 @@
+"""Read new images for prediction."""
+
+import itertools
+import logging
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from datamodules.images.decoding import decode_images, unreadable_error
+from datamodules.images.files import find_images
+from datamodules.images.transforms import to_floats
+from datamodules.samples import Chunks
+
+_IMAGES_PER_CHUNK = 64
+_LUMA = (0.299, 0.587, 0.114)
+
+
+def read_images(path: Path, shape: list[int], skip_unreadable: bool) -> Chunks:
+    """Read an image, or all images below a folder, as the training images were read."""
+    names, problems = find_images(path) if path.is_dir() else ([()], [])
+    paths = [str(path.joinpath(*name)) for name in names]
+    decoded = zip(paths, decode_images(paths, shape[-1]), strict=True)
+    failures: dict[str, str] = {}
+    while chunk := list(itertools.islice(decoded, _IMAGES_PER_CHUNK)):
+        failures |= {name: image.failure for name, image in chunk if image.failure is not None}
+        if good := {name: image.pixels for name, image in chunk if image.failure is None}:
+            pixels = np.frombuffer(b"".join(good.values()), np.uint8).reshape(-1, *shape[1:], 3)
+            images = to_floats(torch.tensor(pixels))
+            if shape[0] == 1:
+                images = torch.einsum("nchw,c->nhw", images, torch.tensor(_LUMA))[:, None]
+            yield list(good), None, images
+    if failures and not skip_unreadable:
+        raise unreadable_error(failures, "add --skip_unreadable")
+    for problem in problems + [f"Skipped {name}: {reason}." for name, reason in failures.items()]:
+        logging.getLogger(__name__).warning(problem)

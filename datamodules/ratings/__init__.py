@@ -1,0 +1,3 @@
+"""Users' ratings of items."""
+
+from datamodules.ratings.module import RatingsDataModule as RatingsDataModule

@@ -1,0 +1,3 @@
+"""Tables with a domain column."""
+
+from datamodules.tables.module import TableDataModule as TableDataModule

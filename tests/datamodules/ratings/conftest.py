@@ -1,0 +1,1 @@
+from tests.structured.conftest import tastes, write_ratings  # noqa: F401
