@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from cross_learning.checkpoints import KEY, read_checkpoint
+from cross_learning.training.checkpoints import KEY, read_checkpoint
 
 FIT = """
     fit --trainer.accelerator cpu --trainer.devices 2 --trainer.strategy ddp --trainer.enable_progress_bar false

@@ -10,12 +10,12 @@ from pathlib import Path
 import numpy as np
 
 from cross_learning.cli import main as command
-from cross_learning.experiments.figures import score_against_epsilon
-from cross_learning.experiments.intervals import over_seeds
-from cross_learning.experiments.plan import EXTREMES, METHODS
-from cross_learning.experiments.report import describe_data
-from cross_learning.experiments.selection import Outcome
-from cross_learning.experiments.store import Store
+from cross_learning.sweep.figures import score_against_epsilon
+from cross_learning.sweep.intervals import over_seeds
+from cross_learning.sweep.plan import EXTREMES, METHODS
+from cross_learning.sweep.report import describe_data
+from cross_learning.sweep.selection import Outcome
+from cross_learning.sweep.store import Store
 
 SAMPLES = {"office31": (5, 3), "pacs": (20, 20)}  # training and validation images per class and domain
 RATES = {"pretrained": [0.0003, 0.001, 0.003, 0.01, 0.03], "scratch": [0.0001, 0.0003, 0.001, 0.003, 0.01]}

@@ -20,7 +20,7 @@ from benchmarks.speed_data import make_tree, photographs
 from benchmarks.speed_references import BATCH, EPSILON, bare_epoch, image_folder, script_seconds
 from benchmarks.speed_timing import DEVICE, EpochClock, EpochProfile, Timer, new_trainer, now, our_epoch, timed
 from cross_learning import Agnostic, Consensus, FunctionalCrossLearning, ParametricCrossLearning
-from cross_learning.commands.allocator import keep_freed_memory
+from cross_learning.cli.allocator import keep_freed_memory
 from datamodules import DomainFolderDataModule, SyntheticRegressionDataModule
 
 Row = tuple[str, float, float]

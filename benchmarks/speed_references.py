@@ -15,8 +15,8 @@ from torchvision import datasets, transforms
 
 from benchmarks.speed_data import CLASSES
 from benchmarks.speed_timing import DEVICE, timed
-from cross_learning.constraints.distances import logits
-from cross_learning.networks.built_in import NETWORKS
+from cross_learning.core.distances import logits
+from cross_learning.core.networks.built_in import NETWORKS
 
 BATCH = 32
 EPSILON = 0.12

@@ -1,23 +1,57 @@
 """A network per domain, kept close to a central one: everything between one pooled model and one model each."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from cross_learning import moved
 from cross_learning.errors import TrainingError, UsageError
-from cross_learning.modules.baselines import Agnostic, Consensus, FineTuning, SharedTrunk
-from cross_learning.modules.functional import FunctionalCrossLearning
-from cross_learning.modules.low_rank import LowRankStructuredPrediction
-from cross_learning.modules.parametric import ParametricCrossLearning
-from cross_learning.modules.stored import load
-from cross_learning.saving import RunCheckpoints
+
+if TYPE_CHECKING:
+    from cross_learning.core import Epoch, Method, Metric, Step, SummedMetric, Target, TaskNetworks
+    from cross_learning.structured.module import LowRankStructuredPrediction
+    from cross_learning.training import (
+        Agnostic,
+        Consensus,
+        CrossLearning,
+        FineTuning,
+        FunctionalCrossLearning,
+        ParametricCrossLearning,
+        RunCheckpoints,
+        SharedTrunk,
+        load,
+    )
 
 __all__ = [
     "Agnostic",
     "Consensus",
+    "CrossLearning",
+    "Epoch",
     "FineTuning",
     "FunctionalCrossLearning",
     "LowRankStructuredPrediction",
+    "Method",
+    "Metric",
     "ParametricCrossLearning",
     "RunCheckpoints",
     "SharedTrunk",
+    "Step",
+    "SummedMetric",
+    "Target",
+    "TaskNetworks",
     "TrainingError",
     "UsageError",
     "load",
 ]
+moved.keep_importable()
+
+
+def __getattr__(name: str) -> Any:
+    """Import on first use, so that `cross-learning --help` does not wait for torch."""
+    for package in ("core", "training", "structured.module") if name in __all__ else ():
+        if hasattr(module := importlib.import_module(f"{__name__}.{package}"), name):
+            return getattr(module, name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

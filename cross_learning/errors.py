@@ -1,4 +1,4 @@
-"""Errors that the command line shows as one line."""
+"""Errors that the command shows as one line. They name an option in backticks, which the command turns into a flag."""
 
 
 class UsageError(ValueError):
@@ -9,7 +9,7 @@ class TrainingError(RuntimeError):
     """A run collapsed or went non-finite."""
 
 
-def require(condition: bool, message: str) -> None:
+def require(condition: object, message: str) -> None:
     """Raise a `UsageError` unless the condition holds."""
     if not condition:
         raise UsageError(message)

@@ -68,7 +68,7 @@ def tree(tmp_path):
 @pytest.fixture
 def no_downloads(monkeypatch):
     """Pretrained networks get fixed random weights in place of a download."""
-    from cross_learning.networks import pretrained
+    from cross_learning.core.networks import pretrained
 
     def offline(load):
         def build(model, num_outputs, download):

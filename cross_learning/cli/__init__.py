@@ -1,0 +1,92 @@
+"""The `cross-learning` command. It is the only code that joins the models with the data.
+
+This file imports nothing heavy, so that `--help` answers at once.
+"""
+
+import importlib
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+
+from cross_learning.cli.allocator import keep_freed_memory
+from cross_learning.errors import TrainingError, UsageError
+
+_COMMANDS = {
+    "fit": ("training", "Train a model. With no options, on the built-in rotated digits."),
+    "validate": ("training", "Score a checkpoint on its validation samples."),
+    "test": ("training", "Score a checkpoint on its test samples."),
+    "sweep": ("sweeping", "Compare methods and values of epsilon, and recommend one."),
+    "predict": ("predicting", "Write a checkpoint's predictions for new inputs as CSV."),
+    "export": ("exporting", "Write one network as a torch.export or ONNX file."),
+    "inspect": ("inspecting", "Show the domains, classes, split and problems of a data set."),
+    "prepare": ("preparing", "Download and cache all that a run needs, ahead of time."),
+}
+_NOT_ACTIONABLE = (
+    ".*does not have many workers",  # cached data needs none
+    ".*smaller than the logging interval",  # everything is logged by epoch
+    ".*resuming from a checkpoint that ended before the epoch ended",  # the sampler skips the finished steps
+    ".*Using `DistributedSampler` with the dataloaders",  # padding is masked
+    ".*The `srun` command is available",
+    ".*callbacks used to create the checkpoint need to be provided",
+    ".*Total length of .* across ranks is zero",  # there is no validation split
+    r"\s*(By default only one Jsonargparse|Changing class_path from)",  # about a major release that we exclude
+    ".*LeafSpec.* is deprecated",  # between Lightning and torch
+)
+
+
+def _usage() -> str:
+    lines = "".join(f"  {name:10}{summary}\n" for name, (_, summary) in _COMMANDS.items())
+    return f"usage: cross-learning COMMAND [options]\n\n{lines}\nSee cross-learning COMMAND --help."
+
+
+def _quieten() -> None:
+    import lightning  # noqa: F401 - it sets its loggers' levels when it is imported
+
+    for name in ("lightning", "lightning.pytorch", "lightning.fabric"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+    for message in _NOT_ACTIONABLE:
+        warnings.filterwarnings("ignore", message)
+
+
+def _expected_errors() -> tuple[type[Exception], ...]:
+    from lightning.fabric.utilities.exceptions import MisconfigurationException
+
+    try:
+        from datamodules import DataError
+    except ImportError as error:
+        raise UsageError(
+            "Another package named datamodules hides the one that cross-learning installs. Rename it, or take its "
+            "folder off PYTHONPATH."
+        ) from error
+    return UsageError, DataError, MisconfigurationException
+
+
+def main(args: Sequence[str] | None = None) -> None:
+    """Run a command. Exit with 2 after a wrong input, and with 1 after a failure of training or of the disk."""
+    command, *options = (sys.argv[1:] if args is None else args) or ["--help"]
+    if command in ("-h", "--help"):
+        print(_usage())
+        return
+    _quieten()
+    keep_freed_memory()
+    if (here := str(Path.cwd())) not in sys.path:
+        sys.path.append(here)  # for import paths of the user's own code; last, so that it hides nothing
+    wrong_input: tuple[type[Exception], ...] = (UsageError,)
+    try:
+        wrong_input = _expected_errors()
+        if command not in _COMMANDS:
+            raise UsageError(f"Unknown command {command!r}. Use one of {', '.join(_COMMANDS)}.")
+        getattr(importlib.import_module(f"cross_learning.cli.{_COMMANDS[command][0]}"), command)(options)
+    except KeyboardInterrupt:
+        raise SystemExit(130) from None
+    except Exception as error:
+        if os.environ.get("CROSS_LEARNING_DEBUG") or not isinstance(error, (*wrong_input, TrainingError, OSError)):
+            raise
+        from cross_learning.cli.flags import with_flags
+
+        remedy = ". Check the path, its permissions and the free space." if isinstance(error, OSError) else ""
+        print(f"error: {with_flags(str(error))}{remedy}", file=sys.stderr)
+        raise SystemExit(2 if isinstance(error, wrong_input) else 1) from None

@@ -1,0 +1,65 @@
+"""Find and read presets and YAML files."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from cross_learning.errors import UsageError, require
+from datamodules.tables.delimited import decode
+
+_INFINITY = re.compile(r"(?<![\w.\"'-])(?:inf|infinity)(?![\w\"']|\s*:)", re.IGNORECASE)
+
+
+def presets() -> dict[str, Path]:
+    """The presets by name. They lie inside the package when installed, and beside it in a checkout."""
+    package = Path(__file__).parents[1]
+    folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+
+
+def spell_infinity(text: str) -> str:
+    """Rewrite inf as YAML's .inf."""
+    return _INFINITY.sub(".inf", text)
+
+
+class _StrictLoader(yaml.SafeLoader):
+    """Refuses a repeated key, where YAML's loaders silently drop the first."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(
+                        problem=f"the key {key.value!r} is repeated", problem_mark=key.start_mark
+                    )
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+def _tidy(value: Any, key: str = "") -> Any:
+    if isinstance(value, dict):
+        return {str(name): _tidy(item, key if "epsilon" in key else str(name)) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_tidy(item, key) for item in value]
+    return float("inf") if "epsilon" in key and isinstance(value, str) and _INFINITY.fullmatch(value) else value
+
+
+def read_config(name: str) -> dict[str, Any]:
+    """Read a YAML file, or the preset of that name."""
+    path = Path(name) if Path(name).is_file() else presets().get(name)
+    if path is None:
+        raise UsageError(f"--config {name} is neither a file nor a preset. The presets are {', '.join(presets())}.")
+    try:
+        config = yaml.load(decode(path), _StrictLoader)
+    except yaml.YAMLError as error:
+        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None) or "it is not YAML"
+        raise UsageError(f"{path}{f', line {mark.line + 1}' if mark else ''}: {problem}. Correct the file.") from error
+    require(isinstance(config, dict), f"{path} holds no options. Give it sections such as model: and data:.")
+    for name in ("model", "data", "trainer", "sweep"):
+        if config.get(name, {}) is None:
+            del config[name]
+    require(isinstance(config.get("sweep", {}), dict), f"{path}: sweep is no section. Put seeds and the like under it.")
+    return _tidy(config)

@@ -1,0 +1,222 @@
+"""LightningCLI with presets, default classes, a checkpoint's stored options, and one-line errors."""
+
+import argparse
+import contextlib
+import pkgutil
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import yaml
+from lightning.fabric.utilities.exceptions import MisconfigurationException
+from lightning.pytorch import LightningDataModule, LightningModule, Trainer, seed_everything
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+
+from cross_learning.cli.config_files import presets, read_config, spell_infinity
+from cross_learning.cli.flags import classes_of
+from cross_learning.cli.parser_errors import one_line
+from cross_learning.core.methods.base import Method
+from cross_learning.errors import UsageError, require
+from cross_learning.training.distributed import check_world
+
+Settings = dict[str, Any]
+DEFAULT_EPOCHS = 20
+_ANY_METHOD = "cross_learning.CrossLearning"
+_TRAINER_DEFAULTS = {"default_root_dir": "runs", "num_sanity_val_steps": 0, "enable_model_summary": False}
+# The parser would import the class_path of these options itself, and it knows no built-in names, so the key is masked.
+_FACTORIES, _MASK = (
+    ("network", "optimizer", "scheduler", "distance", "method", "task_networks", "metric", "loss", "target"),
+    "masked_path",
+)
+_MODULE_OPTIONS = {"gradient_clip_val": (None, "clip"), "accumulate_grad_batches": (1, "accumulate")}
+
+
+class PlainParser(argparse.ArgumentParser):
+    """For commands that need no Trainer."""
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}. See {self.prog} --help.")
+
+
+def _masked(value: Any, option: str = "") -> Any:
+    if not isinstance(value, dict):
+        return value
+    return {
+        _MASK if key == "class_path" and option in _FACTORIES else key: _masked(item, key)
+        for key, item in value.items()
+    }
+
+
+def _sort_arguments(args: Sequence[str]) -> tuple[list[Settings], list[str]]:
+    """Return the contents of the config files, and the typed options with those that choose a class first."""
+    configs, classes, others = [], [], []
+    rest = list(args)
+    while rest:
+        argument = rest.pop(0)
+        flag, joined, value = argument.partition("=")
+        flag = flag.removesuffix(".class_path") if flag.count(".") == 1 else flag
+        special = flag.startswith("--") and (
+            "epsilon" in flag or flag.endswith(_FACTORIES) or flag == "--method_options"
+        )
+        if not (special or flag in ("-c", "--config", "--model", "--data")):
+            others.append(argument)
+            continue
+        require(bool(joined or rest), f"{flag} needs a value.")
+        value = value if joined else rest.pop(0)
+        if flag in ("-c", "--config"):
+            configs.append(read_config(value))
+        elif special:
+            others += [
+                flag,
+                (value if flag.startswith("--data") else spell_infinity(value)).replace("class_path", _MASK),
+            ]
+        elif value.endswith((".yaml", ".yml")):
+            configs.append({flag[2:]: read_config(value)})
+        elif flag == "--model" and _is_method(value):
+            others += ["--model.method", value]
+        else:
+            classes += [flag, value]
+    if "--model.method" in others and "--model" not in classes:
+        classes += ["--model", _ANY_METHOD]
+    for config in configs:
+        if isinstance(model := config.get("model"), dict) and "method" in model:
+            config["model"] = {"class_path": _ANY_METHOD, "init_args": model}
+    return configs, classes + others
+
+
+def _is_method(name: str) -> bool:
+    with contextlib.suppress(ImportError, AttributeError, ValueError, TypeError):
+        return issubclass(pkgutil.resolve_name(name), Method)
+    return False
+
+
+def _implied_data(configs: list[Settings], typed: list[str]) -> str:
+    """The data class for when none is named: a path implies its reader."""
+    paths = [str(value) for config in configs for value in _paths_in(config.get("data"))]
+    for argument, following in zip(typed, [*typed[1:], ""], strict=False):
+        if match := re.fullmatch(r"--data(?:\.init_args)?\.(root|manifest)(?:=(.*))?", argument):
+            paths.append("" if match[1] == "manifest" else match[2] or following)
+    if not paths:
+        return "datamodules.RotatedDigitsDataModule"
+    table = paths[-1].lower().endswith((".csv", ".tsv", ".txt", ".xlsx", ".xls"))
+    return "datamodules.TableDataModule" if table else "datamodules.DomainFolderDataModule"
+
+
+def _paths_in(data: object) -> list[object]:
+    options = data.get("init_args") or data if isinstance(data, dict) else {}
+    return [options["root"]] if options.get("root") else [""] * bool(options.get("manifest"))
+
+
+class Options(LightningCLI):
+    """Parses a command's options into `settings`, and builds nothing until asked.
+
+    Later layers win: the defaults, a checkpoint's stored options, config files in their order, and what is typed.
+    """
+
+    def __init__(
+        self,
+        command: str,
+        args: Sequence[str],
+        extend: Callable[[LightningArgumentParser], None] | None = None,
+        before_checkpoint: bool = False,
+    ) -> None:
+        self._command, self._extend, self._before_checkpoint = command, extend, before_checkpoint
+        self.subcommand = None
+        classes_of("model")
+        self._configs, self._typed = _sort_arguments(args)
+        for config in self._configs:
+            sweep = config.pop("sweep", None) or {}
+            config.update(sweep if command == "sweep" else {})
+        super().__init__(
+            LightningModule,
+            LightningDataModule,
+            subclass_mode_model=True,
+            subclass_mode_data=True,
+            save_config_callback=None,
+            seed_everything_default=0,
+            trainer_defaults=_TRAINER_DEFAULTS,
+            parser_kwargs={
+                "prog": f"cross-learning {command}",
+                "description": f"--config takes a YAML file or a preset: {', '.join(presets())}. For a class's options "
+                "see --model.help FunctionalCrossLearning or --data.help DomainFolderDataModule.",
+                "exit_on_error": False,
+            },
+            auto_configure_optimizers=False,
+            load_from_checkpoint_support=False,
+            run=False,
+        )
+
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        if self._extend is not None:
+            self._extend(parser)
+
+    def parse_arguments(self, parser: LightningArgumentParser, args: object) -> None:
+        if not self._before_checkpoint:
+            self.parse({})
+            return
+        # The checkpoint may decide the classes, and so which of the model's and the data's options exist.
+        configs = [{k: v for k, v in config.items() if k not in ("model", "data")} for config in self._configs]
+        typed, rest = [], list(self._typed)
+        while rest:
+            if not re.match(r"--(model|data)\b(?!\.help)", argument := rest.pop(0)):
+                typed.append(argument)
+            elif "=" not in argument:
+                del rest[:1]
+        self._parse({}, configs, typed)
+
+    def names_class(self, section: str) -> bool:
+        """Whether the user said anything about the model or the data."""
+        typed = any(argument.startswith(f"--{section}") for argument in self._typed)
+        return typed or any(section in config for config in self._configs)
+
+    def parse(self, stored: Settings) -> None:
+        """Parse all the options, on top of those stored in a checkpoint."""
+        self._parse(stored, self._configs, self._typed)
+        if "--print_config" in self._typed:
+            print(yaml.safe_dump(self.settings, sort_keys=False))
+            raise SystemExit(0)
+        if (seed := self.settings["seed_everything"]) is not False:
+            seed_everything(None if seed is True else seed, workers=True)
+
+    def _parse(self, stored: Settings, configs: list[Settings], typed: list[str]) -> None:
+        classes = {
+            "model": {"class_path": "cross_learning.FunctionalCrossLearning"},
+            "data": {"class_path": _implied_data(self._configs, self._typed)},
+        }
+        layers = [classes | stored, *configs]
+        args = [
+            part for layer in layers if layer for part in ("--config", yaml.safe_dump(_masked(layer), sort_keys=False))
+        ]
+        try:
+            self.config = self.parser.parse_args([*args, *(arg for arg in typed if arg != "--print_config")])
+        except argparse.ArgumentError as error:
+            raise UsageError(one_line(str(error), self._command)) from error
+        self.config.pop("config", None)
+        self.settings: Settings = yaml.safe_load(
+            self.parser.dump(self.config, skip_unset=False).replace(_MASK, "class_path")
+        )
+
+    def instantiate_classes(self) -> None:
+        """Deferred to `make_trainer` and `instantiate`."""
+
+    def make_trainer(self, callbacks: Sequence[Any] = (), loggers: Sequence[Any] = (), **overrides: Any) -> Trainer:
+        """Build a Trainer with our callbacks and loggers before the user's."""
+        for name, (default, own) in _MODULE_OPTIONS.items():
+            require(self.settings["trainer"][name] == default, f"--trainer.{name} cannot work here. Use --model.{own}.")
+        alone = self.config.clone()
+        alone["model"] = alone["data"] = None
+        config = self.parser.instantiate(alone)["trainer"].as_dict()
+        config["callbacks"] = [*callbacks, *_as_list(config["callbacks"])]
+        config["logger"] = config["logger"] is not False and ([*loggers, *_as_list(config["logger"])] or False)
+        if config["max_epochs"] is None:
+            config["max_epochs"] = -1 if config["max_steps"] > 0 else DEFAULT_EPOCHS
+        try:
+            trainer = Trainer(**config | overrides)
+        except (ValueError, TypeError, RuntimeError, MisconfigurationException) as error:
+            raise UsageError(f"{' '.join(str(error).split()).rstrip('.!')}. Check the --trainer options.") from error
+        check_world(trainer)
+        return trainer
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [] if value is None or isinstance(value, bool) else [value]

@@ -1,0 +1,23 @@
+"""prepare."""
+
+from collections.abc import Sequence
+
+from lightning.pytorch import Trainer
+
+from cross_learning.cli.options import Options
+from cross_learning.core.factories import instantiate
+from cross_learning.training.module import DomainModule
+
+
+def prepare(args: Sequence[str]) -> None:
+    """Fill the caches that fit or sweep would fill with the same options: images, weights and features."""
+    settings = Options("prepare", args).settings
+    model, data = instantiate(settings["model"]), instantiate(settings["data"])
+    data.prepare_data()
+    if isinstance(model, DomainModule):
+        model.build(data.spec)
+        trainer = Trainer(
+            accelerator=settings["trainer"]["accelerator"], devices=1, logger=False, enable_checkpointing=False
+        )
+        model.attach(data, trainer.strategy.root_device)
+    print(f"Ready. The cache is in {data.cache_dir}" if hasattr(data, "cache_dir") else "This data needs no cache.")

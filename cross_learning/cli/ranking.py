@@ -1,0 +1,68 @@
+"""predict, for a checkpoint that ranks items."""
+
+import argparse
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, get_args
+
+import numpy as np
+import torch
+
+from cross_learning.errors import require
+from cross_learning.structured.module import LowRankStructuredPrediction
+from cross_learning.training.checkpoints import read_checkpoint
+from datamodules.errors import some
+from datamodules.ratings import RatingsDataModule
+from datamodules.ratings.files import Format
+
+_COLUMNS = ("user_column", "item_column", "rating_column")
+_FILE_OPTIONS = ("format", *_COLUMNS, "decimal", "encoding")
+
+
+def add_options(group: Any) -> list[argparse.Action]:
+    """Add the options of `predict` that only ranking has."""
+    return [
+        group.add_argument("--top", type=int, default=10, help="items for each user; 0 for all"),
+        group.add_argument("--include_rated", action="store_true", help="also rank the items that the user has rated"),
+        group.add_argument("--format", choices=get_args(Format), help="as --data.format of fit"),
+        *(group.add_argument(f"--{name}", help=f"as --data.{name} of fit") for name in _COLUMNS),
+    ]
+
+
+def ranked_rows(
+    model: LowRankStructuredPrediction, options: argparse.Namespace
+) -> tuple[Iterator[Sequence[object]], list[Path]]:
+    """Each user's best items given all of that user's ratings, and the files that those are read from."""
+    require(options.top >= 0, f"--top is {options.top}. Give a number of items, or 0 for all.")
+    data = _ratings(options, read_checkpoint(options.ckpt_path).get("datamodule_hyper_parameters", {}))
+    ranked = set(model.items)
+    unknown = [item for item in data.ratings.items if item not in ranked]
+    require(
+        len(unknown) < len(data.ratings.items),
+        f"{data.hparams['root']} rates none of the model's items ({some(model.items, 4)}). Use the same item ids.",
+    )
+    if unknown:
+        print(f"Note: the model does not rank {some(unknown, 4)}, so ratings of them are not used.")
+    data.items = model.items
+    rows = _rows(model, data, options.top or None, options.include_rated)
+    return rows, [Path(data.hparams["root"]), data.ratings.path]
+
+
+def _ratings(options: argparse.Namespace, stored: dict[str, Any]) -> RatingsDataModule:
+    """Another file keeps the headings of the fit's, but may be of another format."""
+    inherited = _FILE_OPTIONS if options.inputs is None else _COLUMNS
+    given = {name: getattr(options, name) for name in _FILE_OPTIONS if getattr(options, name)}
+    root = options.inputs or stored.get("root")
+    require(root is not None, "The checkpoint names no ratings file. Give --inputs.")
+    return RatingsDataModule(root, **{name: stored[name] for name in inherited if name in stored} | given)
+
+
+def _rows(
+    model: LowRankStructuredPrediction, data: RatingsDataModule, top: int | None, include_rated: bool
+) -> Iterator[Sequence[object]]:
+    yield ["user", "rank", "item", "title"]
+    for batch in data.predict_dataloader():
+        orders, unrated = model(batch["known"]).numpy(), torch.isnan(batch["known"]).numpy()
+        for user, order, wanted in zip(batch["users"], orders, np.logical_or(unrated, include_rated), strict=True):
+            for place, item in enumerate(order[wanted[order]][:top], start=1):
+                yield [user, place, model.items[item], model.titles[item]]

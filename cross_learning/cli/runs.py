@@ -1,0 +1,89 @@
+"""A run's folder, and the options that its checkpoints hand to a later command."""
+
+import contextlib
+import itertools
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from cross_learning.cli.options import Settings
+from cross_learning.core.factories import UNSTORED
+from cross_learning.errors import UsageError, require
+from cross_learning.training.checkpoints import KEY
+
+_LOCK_SECONDS = 10  # for the job before this one to finish leaving
+OF_THE_JOB = ("accelerator", "devices", "num_nodes", "strategy", "default_root_dir", "max_time", "enable_progress_bar")
+
+
+def is_first_process() -> bool:
+    """Whether this is rank 0, before any Trainer can tell."""
+    names = ["RANK"] if "RANK" in os.environ else ["LOCAL_RANK", "NODE_RANK", "SLURM_PROCID"]
+    return all(os.environ.get(name, "0") == "0" for name in names)
+
+
+def new_run(root: Path) -> Path:
+    """Claim the next free version_N, which jobs that start together cannot both get."""
+    taken = [int(path.name[8:]) for path in root.glob("version_*") if path.name[8:].isdecimal()]
+    for number in itertools.count(max(taken, default=-1) + 1):
+        try:
+            (root / f"version_{number}").mkdir(parents=True)
+            break
+        except FileExistsError:
+            require(root.is_dir(), f"{root} is not a folder. Give another --trainer.default_root_dir.")
+    return root / f"version_{number}"
+
+
+@contextlib.contextmanager
+def exclusive(run: Path) -> Iterator[None]:
+    """Keep a second job out of a run's folder."""
+    with contextlib.ExitStack() as held:
+        if is_first_process():
+            run.mkdir(parents=True, exist_ok=True)
+            try:
+                held.enter_context(FileLock(run / ".lock", timeout=_LOCK_SECONDS))
+            except Timeout:
+                raise UsageError(f"Another job is training in {run}. Wait for it, or give another --name.") from None
+        yield
+
+
+def named_run(root: Path, name: str | None) -> Path:
+    """The run that `--ckpt_path last` means: the named one, or else the only one there is."""
+    if name is not None:
+        return root / name
+    runs = [root] if (root / "checkpoints").is_dir() else sorted(path.parent for path in root.glob("*/config.yaml"))
+    require(len(runs) <= 1, f"{root} holds {len(runs)} runs. Say which with --name, or give the checkpoint's path.")
+    return runs[0] if runs else root / "version_0"
+
+
+def run_of(checkpoint: Path) -> Path:
+    """The folder that a checkpoint's metrics and logs go to."""
+    return checkpoint.parent.parent if checkpoint.parent.name == "checkpoints" else checkpoint.parent
+
+
+def stored_settings(checkpoint: dict[str, Any], resuming: bool) -> Settings:
+    """The options that a checkpoint was made with, but for those that belong to the job."""
+    entry = checkpoint[KEY]
+    settings: Settings = {key: entry[key] for key in ("seed_everything",) if key in entry}
+    for section, key in (("model", "hyper_parameters"), ("data", "datamodule_hyper_parameters")):
+        if entry[f"{section}_class"] not in (UNSTORED, "datamodules.DomainDataModule"):
+            settings[section] = {"class_path": entry[f"{section}_class"], "init_args": dict(checkpoint.get(key, {}))}
+    trainer = {name: value for name, value in entry.get("trainer", {}).items() if name not in OF_THE_JOB}
+    if trainer.get("max_epochs") not in (None, -1):
+        trainer.pop("max_steps", None)  # it only cut the earlier job short
+    kept = trainer if resuming else {name: trainer[name] for name in ("precision",) if name in trainer}
+    return settings | ({"trainer": kept} if kept else {})
+
+
+def changes(stored: Settings, settings: Settings) -> list[str]:
+    """Describe each option that now differs from the checkpoint's."""
+    found = []
+    for section in ("model", "data", "trainer"):
+        values = stored.get(section, {})
+        now = settings[section].get("init_args", settings[section])
+        for name, value in values.get("init_args", values).items():
+            if name in now and now[name] != value:
+                found.append(f"{section}.{name}: {value} -> {now[name]}")
+    return found

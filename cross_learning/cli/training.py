@@ -1,0 +1,201 @@
+"""fit, validate and test."""
+
+import json
+import math
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+from lightning.pytorch import Callback, LightningModule
+from lightning.pytorch.cli import LightningArgumentParser
+
+from cross_learning.cli import runs
+from cross_learning.cli.flags import with_flags
+from cross_learning.cli.options import DEFAULT_EPOCHS, Options, Settings
+from cross_learning.cli.printing import EpochLines, describe_problems, describe_target, results_table
+from cross_learning.core.factories import instantiate
+from cross_learning.errors import TrainingError, require
+from cross_learning.files import write_json, write_text
+from cross_learning.training.callbacks import RunCheckpoints, StoreTrainerSettings
+from cross_learning.training.checkpoints import KEY, read_checkpoint
+from cross_learning.training.dashboard import run_logger
+from cross_learning.training.module import DomainModule, spec_of
+
+
+def _add_run_options(parser: LightningArgumentParser) -> None:
+    parser.add_argument("--ckpt_path", type=str | None, help="A checkpoint's path, or last or best of the named run.")
+    parser.add_argument("--name", type=str | None, help="The run's folder within trainer.default_root_dir.")
+    parser.add_argument("--checkpoint_minutes", type=float, default=10.0, help="How often fit saves within an epoch.")
+    parser.add_argument("--new_data", action="store_true", help="Score data that shares no sample with the run's.")
+
+
+def _say(message: str) -> None:
+    if runs.is_first_process():
+        print(message, flush=True)
+
+
+def _open(command: str, args: Sequence[str]) -> tuple[Options, Path | None, dict[str, Any] | None, Path | None]:
+    """Parse the options on top of the checkpoint's. Also return that, its path, and the run's folder if it is known."""
+    options = Options(command, args, _add_run_options, before_checkpoint=True)
+    given, name = options.settings["ckpt_path"], options.settings["name"]
+    root = Path(options.settings["trainer"]["default_root_dir"] or ".")
+    path, run = given and Path(given), None if name is None else root / name
+    if given in ("last", "best"):
+        run = runs.named_run(root, name)
+        path = run / "checkpoints" / f"{given}.ckpt"
+        path = None if (command, given) == ("fit", "last") and not path.exists() else path
+    checkpoint = None if path is None else read_checkpoint(path)
+    stored = {} if checkpoint is None else runs.stored_settings(checkpoint, resuming=command == "fit")
+    options.parse(stored)
+    for section in ("model", "data") if checkpoint is not None else ():
+        require(
+            section in stored or options.names_class(section),
+            f"The checkpoint could not store its {section}, which was made in Python. Name it with --{section}, or "
+            "use cross_learning.load.",
+        )
+    return options, path, checkpoint, run
+
+
+def _build(settings: Settings, checkpoint: dict[str, Any] | None, resuming: bool) -> tuple[Any, Any]:
+    """Build the model and read the data, so that their errors come before any folder is made or rank started."""
+    model, data = instantiate(settings["model"]), instantiate(settings["data"])
+    if isinstance(model, DomainModule):
+        if checkpoint is None:
+            model.build(spec_of(data))
+        else:
+            model.on_load_checkpoint(checkpoint)
+    settings["data"]["init_args"] |= {k: v for k, v in data.hparams.items() if k in ("root", "manifest", "cache_dir")}
+    for change in runs.changes(runs.stored_settings(checkpoint, resuming), settings) if checkpoint else []:
+        _say(f"Changed from the checkpoint: {change}")
+    return model, data
+
+
+def _shows_bar(settings: Settings) -> bool:
+    wanted = settings["trainer"]["enable_progress_bar"]
+    return sys.stdout.isatty() if wanted is None else wanted
+
+
+def _finite(metrics: Mapping[str, Any]) -> dict[str, float]:
+    return {name: float(value) for name, value in sorted(metrics.items()) if math.isfinite(value)}
+
+
+def _epochs_done(checkpoint: dict[str, Any]) -> int:
+    return checkpoint[KEY].get("position", (checkpoint["epoch"] + 1,))[0]
+
+
+def _finished(checkpoint: dict[str, Any], trainer: Settings) -> bool:
+    steps = trainer["max_steps"]
+    epochs = trainer["max_epochs"] if trainer["max_epochs"] is not None or steps > 0 else DEFAULT_EPOCHS
+    done = _epochs_done(checkpoint)
+    return 0 <= (-1 if epochs is None else epochs) <= done or 0 < steps <= checkpoint["global_step"]
+
+
+def fit(args: Sequence[str]) -> None:
+    """Train, or continue training."""
+    options, path, checkpoint, run = _open("fit", args)
+    settings = options.settings
+    if run is None and path is not None and path.parts[-2:] == ("checkpoints", "last.ckpt"):
+        run = runs.run_of(path)
+    last = None if run is None else run / "checkpoints" / "last.ckpt"
+    if last is not None and last.exists():
+        require(
+            path is not None and last.samefile(path),
+            f"{run} already holds a run. Add --ckpt_path last to continue it, or give another --name.",
+        )
+    seed = checkpoint[KEY].get("seed_everything") if checkpoint else None
+    require(seed in (None, settings["seed_everything"]), f"The run's seed is {seed}. Leave --seed_everything out.")
+    model, data = _build(settings, checkpoint, resuming=True)
+    interval = settings["trainer"]["val_check_interval"]
+    if isinstance(interval, int) and settings["trainer"]["check_val_every_n_epoch"]:
+        steps = len(data.train_dataloader())
+        require(interval <= steps, f"An epoch has {steps} steps. Lower --trainer.val_check_interval to at most that.")
+    if checkpoint is not None and _finished(checkpoint, settings["trainer"]):
+        _say(f"The run is finished; raise --trainer.max_epochs to train on. Checkpoint: {path}")
+        return
+    trial = options.make_trainer()  # for its errors, before a folder is made
+    if hasattr(model, "check_trainer"):
+        model.check_trainer(trial)
+    root = Path(settings["trainer"]["default_root_dir"] or ".")
+    run = run or (runs.new_run(root) if runs.is_first_process() else root)
+    saver, bar = RunCheckpoints(settings["checkpoint_minutes"], run), _shows_bar(settings)
+    callbacks: list[Callback] = [StoreTrainerSettings(settings)]
+    if not bar and settings["trainer"]["enable_progress_bar"] is None:
+        callbacks.append(EpochLines())
+    if settings["trainer"]["enable_checkpointing"] is not False:
+        callbacks.append(saver)
+    trainer = options.make_trainer(callbacks, [run_logger(run)], enable_progress_bar=bar)
+    _introduce(data, run, path)
+    try:
+        with runs.exclusive(run):
+            if runs.is_first_process() and not (path and (run / "config.yaml").exists()):
+                _save_config(run, settings)
+            trainer.fit(model, datamodule=data, ckpt_path=path, weights_only=True)
+    except TrainingError as error:
+        kept = [file for name in ("last_good", "last") if (file := run / "checkpoints" / f"{name}.ckpt").exists()]
+        raise TrainingError(f"{error} Last good checkpoint: {kept[0]}" if kept else str(error)) from error
+    if trainer.is_global_zero:
+        _save_config(run, settings)
+        write_json(run / "metrics.json", metrics := _finite(trainer.callback_metrics))
+        stages = ["train", "val"] if any(name.startswith("val/") for name in metrics) else ["train"]
+        print(f"\n{results_table(model, metrics, stages)}\n" if metrics else "Stopped before an epoch's end.")
+        _conclude(model, saver)
+
+
+def _save_config(run: Path, settings: Settings) -> None:
+    kept = {key: settings[key] for key in ("seed_everything", "model", "data", "trainer")}
+    write_text(run / "config.yaml", yaml.safe_dump(kept, sort_keys=False))
+
+
+def _introduce(data: Any, run: Path, resumed: Path | None) -> None:
+    if hasattr(data, "summary"):
+        summary = data.summary()
+        counts = [sum(domain[stage] for domain in summary["domains"].values()) for stage in ("train", "val", "test")]
+        _say("{} domains with {} training, {} validation and {} test samples.".format(len(summary["domains"]), *counts))
+        _say(describe_target(summary, 5))
+        for line in describe_problems(summary["problems"]):
+            _say(line)
+    _say(f"Run: {run}" + (f", resumed from {resumed}" if resumed else ""))
+
+
+def _conclude(model: LightningModule, saver: RunCheckpoints) -> None:
+    for remark in model.remarks() if isinstance(model, DomainModule) else []:
+        print(with_flags(remark))
+    if saver.best_model_path:
+        print(f"Best on validation: {saver.best_model_path}")
+    if Path(saver.last_model_path).is_file():
+        print(f"Checkpoint: {saver.last_model_path}")
+
+
+def _evaluate(command: str, stage: str, args: Sequence[str]) -> None:
+    options, path, checkpoint, _ = _open(command, args)
+    require(path is not None, f"{command} needs trained weights. Give --ckpt_path, which fit prints when it ends.")
+    assert path is not None and checkpoint is not None
+    model, data = _build(options.settings, checkpoint, resuming=False)
+    run, model.new_data = runs.run_of(path), options.settings["new_data"]
+    trainer = options.make_trainer(enable_progress_bar=_shows_bar(options.settings), enable_checkpointing=False)
+    getattr(trainer, command)(model, datamodule=data, ckpt_path=path, verbose=False, weights_only=True)
+    scores = _finite(trainer.callback_metrics)
+    require(bool(scores), f"This run has no {stage} samples. Train with a --data.{stage}_fraction above 0.")
+    if trainer.is_global_zero:
+        ends = model.history[-1] if getattr(model, "history", None) else {}
+        print(results_table(model, ends | scores, [stage]))
+        if stage == "test" and options.settings["trainer"]["logger"] is not False:
+            (logger := run_logger(run)).log_metrics(scores, step=_epochs_done(checkpoint) - 1)
+            logger.finalize("success")
+        scores = ends | scores
+        file = run / "metrics.json"
+        earlier = json.loads(file.read_bytes()) if file.exists() else {}
+        write_json(file, {name: value for name, value in earlier.items() if not name.startswith(f"{stage}/")} | scores)
+        print(f"\nCheckpoint: {path}\nMetrics: {file}")
+
+
+def validate(args: Sequence[str]) -> None:
+    """Score a checkpoint on its validation samples."""
+    _evaluate("validate", "val", args)
+
+
+def test(args: Sequence[str]) -> None:
+    """Score a checkpoint on its test samples."""
+    _evaluate("test", "test", args)

@@ -1,1 +1,0 @@
-"""One file per group of commands, and the option handling that they share."""

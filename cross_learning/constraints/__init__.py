@@ -1,1 +1,0 @@
-"""Distances, multipliers and the parametric projection, in plain torch."""

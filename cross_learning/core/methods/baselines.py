@@ -1,0 +1,33 @@
+"""The two extremes, and the two compromises that a practitioner would try first."""
+
+from cross_learning.core.methods.base import Method
+from cross_learning.errors import require
+
+
+class Pooled(Method):
+    """Consensus: one network for all domains."""
+
+    has_tasks = False
+
+
+class Separate(Method):
+    """Agnostic: a network for each domain, trained on that domain alone."""
+
+    has_central = False
+
+
+class Trunk(Separate):
+    """One network up to its last linear layer, and that layer for each domain."""
+
+    task_networks = "heads"
+
+
+class FineTuned(Method):
+    """Consensus for a share of the epochs, and then a copy of it trained on each domain alone."""
+
+    def __init__(self, warm_start: float = 0.5) -> None:
+        require(0 < warm_start < 1, f"`warm_start` is {warm_start}. Give a share of the epochs between 0 and 1.")
+        self.warm_start = warm_start
+
+    def trains_central(self) -> bool:
+        return False

@@ -1,0 +1,61 @@
+"""What both kinds of cross-learning share: epsilon, as one value or one per domain, and the distances it bounds."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from cross_learning.core.methods.base import Epoch, Method
+from cross_learning.errors import UsageError, require
+
+Epsilon = float | list[float] | dict[str, float]
+
+
+class Constrained(Method):
+    """Task networks within epsilon of a central one. With epsilon 0 or inf it is exactly that extreme."""
+
+    def __init__(self, epsilon: Epsilon) -> None:
+        self._given = {str(name): value for name, value in epsilon.items()} if isinstance(epsilon, Mapping) else epsilon
+        per_domain = isinstance(epsilon, Mapping | list | tuple)
+        listed: Any = epsilon.values() if isinstance(epsilon, Mapping) else epsilon if per_domain else [epsilon]
+        self.epsilon = np.array([_bound(value) for value in listed])
+        require(
+            not per_domain or (self.epsilon.size and self.epsilon.all()),
+            "A per-domain `epsilon` needs a positive value for each domain. Use a small one, or a single 0 for "
+            "consensus.",
+        )
+        self.has_tasks, self.has_central = bool(self.epsilon.any()), any(map(math.isfinite, self.epsilon))
+
+    def setup(self) -> None:
+        domains, given = self.model.spec["domains"], self._given
+        if isinstance(given, dict):
+            require(set(given) == set(domains), f"`epsilon` names {list(given)}. Name exactly the domains {domains}.")
+            given = [given[name] for name in domains]
+        elif isinstance(given, list | tuple):
+            require(len(given) == len(domains), f"`epsilon` has {len(given)} values. Give one for each of {domains}.")
+        self.epsilon = np.broadcast_to(np.array(given, dtype=float), len(domains)).copy()
+
+    def distances(self, epoch: Epoch) -> np.ndarray:
+        """Each task's distance from the central network at the present weights."""
+        return epoch.exact()["distance"]
+
+    def log_of(self, distances: np.ndarray) -> dict[str, float]:
+        """The distances and their bounds, by tag."""
+        shared = len(set(self.epsilon)) == 1
+        bounds = {"epsilon": float(self.epsilon[0])} if shared else self.model.by_domain("epsilon", self.epsilon)
+        return self.model.by_domain("distance", distances) | bounds
+
+    def remarks(self, history: list[dict[str, float]]) -> list[str]:
+        if self.has_central and not self.model.central_trained and len(history) > 1:
+            return ["No constraint was active, so this is agnostic training. Lower `epsilon` to share."]
+        return []
+
+
+def _bound(value: Any) -> float:
+    try:
+        number = float(value)
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"`epsilon` is {value!r}. Give a number, inf, or one of them per domain.") from error
+    require(number >= 0, f"`epsilon` is {value}. Give 0 (consensus), a positive number, or inf (agnostic).")
+    return number

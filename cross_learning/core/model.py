@@ -1,0 +1,187 @@
+"""A model's networks: how they are built from its parts, and how they predict."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, cast
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from cross_learning.core.factories import Factory, build, to_builtins
+from cross_learning.core.methods.base import Method
+from cross_learning.core.methods.constrained import Constrained
+from cross_learning.core.networks.building import (
+    Affine,
+    checked,
+    example_input,
+    make_network,
+    map_inputs,
+    probe,
+    takes,
+)
+from cross_learning.core.networks.pretrained import FrozenBackbone, is_pretrained, pretrained
+from cross_learning.core.scores import tagged
+from cross_learning.core.targets import Target, make_target
+from cross_learning.core.task_networks import TASK_NETWORKS
+from cross_learning.core.task_networks.base import TaskNetworks
+from cross_learning.core.task_networks.stacked import Stacked
+from cross_learning.errors import UsageError, require
+
+
+class DomainNetworks(nn.Module):
+    """A network per domain, a central network, or both, between the data's normalisation and the target's units."""
+
+    method: Method
+    target: Target
+    central_trained: Tensor
+    separated: Tensor
+    """False while the central network serves all domains."""
+
+    def __init__(self, parts: Mapping[str, Any]) -> None:
+        """`parts` holds the options network, backbone, task_networks, target, loss and class_weights."""
+        super().__init__()
+        require(
+            not (parts["backbone"] and is_pretrained(parts["network"])),
+            "`network` and `backbone` are both pretrained. Keep one.",
+        )
+        self._parts = dict(parts)
+        self.seed = int(torch.randint(2**31, ()))
+        self.spec: dict[str, Any] = {}
+        self.tasks: TaskNetworks | None = None
+        self.central: nn.Module | None = None
+        self.backbone: FrozenBackbone | None = None
+        self.pooled = False
+        """The opposite of `separated`, kept on the host so that a step never waits for the device."""
+
+    def make_networks(self, spec: Mapping[str, Any], download: bool) -> None:
+        """Make all networks from one initialisation. Without `download`, a checkpoint will give the weights."""
+        for key in ("domains", "counts", "input_shape"):
+            require(key in spec, f"The datamodule's spec lacks {key!r}. See the batch contract in docs/python.md.")
+        self.spec, parts, method = to_builtins(spec), self._parts, self.method
+        self.target = make_target(self.spec, parts["target"], parts["loss"], to_builtins(parts["class_weights"]))
+        with torch.random.fork_rng(devices=[]):
+            network, example, (mean, std) = self._make_network(download)
+            self.tasks = self._make_tasks(network, example) if method.has_tasks else None
+        self.central = network if method.has_central else None
+        axes = len(self.spec["input_shape"]) - 1 if isinstance(example, Tensor) else 0
+        self.normalize = Affine([-m for m in mean], [1 / s for s in std], axes)
+        self.rescale = Affine([m / s for m, s in zip(self.target.mean, self.target.std, strict=True)], self.target.std)
+        self.register_buffer("central_trained", torch.tensor(False))
+        self.register_buffer("separated", torch.tensor(method.has_tasks))
+        method.model = self
+        method.setup()
+
+    def _make_network(self, download: bool) -> tuple[nn.Module, Any, tuple[list[float], list[float]]]:
+        """The network, an example of its input, and the mean and std that the data is normalised by."""
+        spec, option, backbone = self.spec, self._parts["network"], self._parts["backbone"]
+        shape, outputs = spec["input_shape"], self.target.num_outputs
+        example, scaling = example_input(shape), (spec.get("input_mean", [0.0]), spec.get("input_std", [1.0]))
+        if backbone or is_pretrained(option):
+            require(len(shape) == 3 and shape[0] == 3, "A pretrained network needs colour images. Use another.")
+        if backbone:
+            features, scaling = pretrained(backbone, 0, download)
+            shape = list(probe(features, example).shape[1:])
+            self.backbone, example = FrozenBackbone(checked(features, example, shape[0])), example_input(shape)
+        torch.default_generator.manual_seed(self.seed)
+        if is_pretrained(option):
+            network, scaling = pretrained(option, outputs, download)
+        else:
+            network = make_network(option, shape, outputs)
+        if "input_dtype" in spec and not backbone:
+            # Integers stay as they are for a network that takes them, such as an embedding. Bytes are pixels.
+            as_given = example_input(shape, spec["input_dtype"])
+            if isinstance(as_given, dict) or (spec["input_dtype"] != "uint8" and takes(network, as_given)):
+                example, spec["raw_inputs"] = as_given, True
+        return checked(network, example, outputs), example, scaling
+
+    def _make_tasks(self, network: nn.Module, example: Any) -> TaskNetworks:
+        spec, needed, option = self.spec, self.method.task_networks, self._parts["task_networks"]
+        require(
+            needed is None or option in (None, needed),
+            f"This method needs its task networks as {needed}. Leave `task_networks` out.",
+        )
+        spec.setdefault("stacked", Stacked.suits(network, spec["counts"]))
+        kind: Factory = needed or option or ("stacked" if spec["stacked"] else "copies")
+        return build(kind, "task_networks", TASK_NETWORKS, TaskNetworks, network, len(spec["domains"]), example)
+
+    @property
+    def loss_dtype(self) -> torch.dtype:
+        """The dtype of losses and distances, which is never below float32."""
+        return torch.promote_types(self.normalize.scale.dtype, torch.float32)
+
+    @property
+    def at_extreme(self) -> bool:
+        """Whether an epsilon of 0 or inf has turned the method into consensus or agnostic training."""
+        return isinstance(self.method, Constrained) and (self.tasks is None or self.central is None)
+
+    @property
+    def method_acts(self) -> bool:
+        """Whether the method decides the steps: not in a warm start, and not at an extreme."""
+        return not (self.pooled or self.at_extreme)
+
+    @property
+    def constrains_outputs(self) -> bool:
+        """Whether there is a distance between the task networks' outputs and the central network's."""
+        return self.method.distance is not None and self.method_acts
+
+    @property
+    def epsilon(self) -> np.ndarray:
+        """A constrained method's bound for each domain."""
+        return cast(Constrained, self.method).epsilon
+
+    def networks(self) -> list[nn.Module]:
+        """The parts that each get one of the optimizer's parameter groups."""
+        return [*([] if self.tasks is None else self.tasks.groups()), *([] if self.central is None else [self.central])]
+
+    def tensor(self, values: Any) -> Tensor:
+        """Values on the networks' device, in the dtype of the losses."""
+        return torch.tensor(values, dtype=self.loss_dtype, device=self.separated.device)
+
+    def by_domain(self, tag: str, values: Iterable[float]) -> dict[str, float]:
+        """Each domain's value as `tag/DOMAIN`, for the logs."""
+        return tagged(tag, self.spec["domains"], values)
+
+    def as_inputs(self, inputs: Any) -> Any:
+        """Inputs in the networks' precision. Integers are left alone if the network takes them."""
+        raw, dtype = self.spec.get("raw_inputs"), self.normalize.scale.dtype
+        return map_inputs(lambda x: x if raw and not x.is_floating_point() else x.to(dtype), inputs)
+
+    def preprocessing(self) -> list[nn.Module]:
+        """What lies between the data's inputs and the networks."""
+        return [] if self.spec.get("raw_inputs") else [self.normalize, *([self.backbone] if self.backbone else [])]
+
+    def bare_network(self, domain: str | None) -> nn.Module:
+        """A domain's network, or the central one for None, with nothing before or after it."""
+        require(self.spec, "The model has no networks yet. Fit it, or load a checkpoint.")
+        names = self.spec["domains"]
+        if domain is not None and domain not in names:
+            raise UsageError(f"There is no domain {domain!r}. The model has {names[:20]}.")
+        if domain is not None and self.tasks is not None and self.separated:
+            return self.tasks.network(names.index(domain))
+        if self.central is None or not self.central_trained:
+            cause = "This method has none" if self.central is None else "No constraint was ever active"
+            raise UsageError(f"There is no trained central network. {cause}. Name a domain: one of {names[:20]}.")
+        return self.central
+
+    def network_for(self, domain: str | None) -> nn.Module:
+        """A domain's network, or the central one for None, from raw inputs to logits or to the target's units.
+
+        It shares its weights with this module.
+        """
+        layers = [self.bare_network(domain)]
+        if domain is not None and type(self.target).restrict is not Target.restrict:
+            layers.append(_Restricted(self.target, self.spec["domains"].index(domain)))
+        return nn.Sequential(*self.preprocessing(), *layers, self.rescale)
+
+    def forward(self, inputs: Any, domain: str | None) -> Tensor:
+        """Apply `network_for(domain)`."""
+        return self.network_for(domain)(self.as_inputs(inputs))
+
+
+class _Restricted(nn.Module):
+    def __init__(self, target: Target, domain: int) -> None:
+        super().__init__()
+        self.target, self.domain = target, domain
+
+    def forward(self, outputs: Tensor) -> Tensor:
+        return self.target.restrict(outputs, self.domain)

@@ -1,0 +1,1 @@
+"""Built-in and pretrained networks, and the checks that any network goes through."""

@@ -1,0 +1,46 @@
+"""The contract of task networks."""
+
+import abc
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from cross_learning.errors import UsageError
+
+
+def trainable(network: nn.Module) -> list[nn.Parameter]:
+    """The parameters that get gradients."""
+    return [parameter for parameter in network.parameters() if parameter.requires_grad]
+
+
+class TaskNetworks(nn.Module, abc.ABC):
+    """One network per domain. It is made as `Kind(network, count, example)`, with every task equal to `network`.
+
+    `example` is two rows of input. Rows come grouped by domain, and `sizes` holds each domain's number of rows.
+    """
+
+    @abc.abstractmethod
+    def forward(self, inputs: Any, domains: Tensor, sizes: list[int]) -> Tensor:
+        """Each row's output from its domain's network."""
+
+    @abc.abstractmethod
+    def network(self, domain: int) -> nn.Module:
+        """A domain's network as a plain module."""
+
+    @abc.abstractmethod
+    def start_from(self, central: nn.Module) -> None:
+        """Make every task equal to a network, as after a warm start."""
+
+    def groups(self) -> list[nn.Module]:
+        """The parts that each get one of the optimizer's parameter groups."""
+        return [self]
+
+    def clip(self, limit: float) -> None:
+        """Limit each network's gradient norm."""
+        for group in self.groups():
+            nn.utils.clip_grad_norm_(group.parameters(), limit)
+
+    def weights(self) -> list[Sequence[Tensor] | Tensor]:
+        """For each trainable parameter of the network, every task's value: as a sequence, or already stacked."""
+        raise UsageError(f"This method needs each task's own weights, which {type(self).__name__} lacks. Use copies.")

@@ -1,0 +1,39 @@
+"""Copies of any network, run one after another."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from cross_learning.core.task_networks.base import TaskNetworks, trainable
+
+
+class Copies(TaskNetworks):
+    """Each domain has a whole network of its own."""
+
+    def __init__(self, network: nn.Module, count: int, example: Any = None) -> None:
+        super().__init__()
+        self.networks = nn.ModuleList(copy.deepcopy(network) for _ in range(count))
+
+    def forward(self, inputs: Any, domains: Tensor, sizes: list[int]) -> Tensor:
+        if isinstance(inputs, dict):
+            by_key = (values.split(sizes) for values in inputs.values())
+            shares = [dict(zip(inputs, share, strict=True)) for share in zip(*by_key, strict=True)]
+        else:
+            shares = inputs.split(sizes)
+        return torch.cat([net(rows) for net, rows, size in zip(self.networks, shares, sizes, strict=True) if size])
+
+    def network(self, domain: int) -> nn.Module:
+        return self.networks[domain]
+
+    def start_from(self, central: nn.Module) -> None:
+        for network in self.networks:
+            network.load_state_dict(central.state_dict())
+
+    def groups(self) -> list[nn.Module]:
+        return list(self.networks)
+
+    def weights(self) -> list[Sequence[Tensor] | Tensor]:
+        return list(zip(*map(trainable, self.networks), strict=True))

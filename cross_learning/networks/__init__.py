@@ -1,1 +1,0 @@
-"""Built-in networks, pretrained backbones, and containers for one network per domain."""

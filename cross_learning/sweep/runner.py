@@ -1,0 +1,109 @@
+"""Train and score the runs of a sweep."""
+
+import copy
+import gc
+import math
+import shutil
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from lightning.pytorch import Trainer, seed_everything
+
+from cross_learning.core.factories import instantiate
+from cross_learning.core.metrics import SummedMetric
+from cross_learning.errors import UsageError
+from cross_learning.sweep.plan import EXTREMES, Candidate, grid_below
+from cross_learning.sweep.store import Store
+from cross_learning.training.callbacks import RunCheckpoints, StoreTrainerSettings, save_checkpoint
+from cross_learning.training.checkpoints import load
+from cross_learning.training.dashboard import run_logger
+from cross_learning.training.evaluation import Scoreboard
+
+
+class Runner:
+    """Seed k adds k to the training seed and to the data's `draw`, so every method sees the same samples."""
+
+    def __init__(self, settings: dict[str, Any], make_trainer: Callable[..., Trainer], store: Store, data: Any) -> None:
+        self._settings, self._make_trainer, self._store, self._data = settings, make_trainer, store, (0, data)
+
+    def _data_for(self, seed: int) -> Any:
+        if self._data[0] != seed:
+            section = copy.deepcopy(self._settings["data"])
+            if "draw" in section["init_args"]:
+                section["init_args"]["draw"] += seed
+            self._data = (seed, instantiate(section))
+        return self._data[1]
+
+    def run(self, candidate: Candidate, seed: int, again: bool = False) -> None:
+        """Do a run unless it is finished. A failure is recorded, and is tried again by the next start."""
+        if self._store.result(candidate, seed)["status"] == "done" and not again:
+            return
+        started = time.monotonic()
+        try:
+            result, rows = self._train(candidate, seed)
+            tag = f"val/{self._store.data['metric']}"
+            note = f"  {tag} {result['metrics'][tag]:.4f}" if tag in result["metrics"] else ""
+        except Exception as error:  # whatever one run does, the others go on
+            result, rows = {"status": "failed", "error": " ".join(str(error).split()) or repr(error)}, None
+            note = f"  failed: {result['error']}"
+            shutil.rmtree(self._store.checkpoint(candidate, seed).parent, ignore_errors=True)
+        self._data[1].trainer = None
+        gc.collect()  # a trainer and its module refer to each other, and may hold much of a GPU
+        seconds = round(time.monotonic() - started, 1)
+        self._store.record(candidate, seed, result | {"seconds": seconds}, rows)
+        print(f"{candidate} seed {seed}  {seconds:g} s{note}", flush=True)
+
+    def _train(self, candidate: Candidate, seed: int) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+        settings, folder = self._settings, self._store.run_dir(candidate, seed)
+        checkpoint, data = self._store.checkpoint(candidate, seed), self._data_for(seed)
+        seed_everything(int(settings["seed_everything"]) + seed, verbose=False)
+        model = instantiate(self._store.plan.model(candidate))
+        callbacks = [StoreTrainerSettings(settings), RunCheckpoints(run_dir=folder, every_epoch=False)]
+        trainer = self._make_trainer(callbacks, [run_logger(folder)])
+        trainer.fit(model, datamodule=data, ckpt_path=checkpoint if checkpoint.exists() else None, weights_only=True)
+        if seed == 0:
+            save_checkpoint(trainer, checkpoint)
+        else:
+            shutil.rmtree(checkpoint.parent, ignore_errors=True)
+        model.to(trainer.strategy.root_device)
+        scores = dict(model.history[-1])
+        for stage in ("val", "test"):
+            board = Scoreboard(model, model.reported_metrics(), keep_rows=True)
+            board.add_all(data, getattr(data, f"{stage}_dataloader")())
+            scores |= board.scores(stage, distances=False, recalls=stage == "test")
+        for logger in trainer.loggers:
+            logger.log_metrics({k: v for k, v in scores.items() if k.startswith("test/")}, step=model.position[0] - 1)
+            logger.finalize("success")
+        metrics = {name: value for name, value in scores.items() if math.isfinite(value)}
+        assert board.tally is not None
+        rows = {name: values for name, values in board.tally.rows().items() if not name.startswith("central/")}
+        if isinstance(model.selection_metric, SummedMetric):
+            rows.pop("predictions", None)
+        return {"status": "done", "metrics": metrics, "history": model.history}, rows
+
+    def derive_epsilons(self) -> None:
+        """Fill in each missing grid from the distance between the trained extremes, as that method measures it."""
+        store = self._store
+        extremes: dict[str, Any] = {}
+        for method in [method for method, grid in store.plan.epsilons.items() if not grid]:
+            for name in EXTREMES if not extremes else ():
+                lrs = sorted(store.plan.lrs[name])
+                candidate = Candidate(name, None, lrs[len(lrs) // 2])
+                self.run(candidate, 0, again=not store.checkpoint(candidate).exists())
+                if failure := store.result(candidate, 0).get("error"):
+                    raise UsageError(f"The {name} run failed, and the grid of epsilon depends on it: {failure}")
+                extremes[name] = load(store.checkpoint(candidate))
+            data, device = self._data_for(0), self._make_trainer().strategy.root_device
+            model = instantiate(store.plan.model(Candidate(method, 1.0, store.plan.lrs[method][0])))
+            model.build(data.spec)
+            model.attach(data, device)
+            try:
+                model.take_weights(tasks_from=extremes["agnostic"], central_from=extremes["consensus"])
+                distance = float(model.to(device).measure_distances(data).mean())
+            except UsageError as error:
+                raise UsageError(f"No grid for {method} follows from the extremes. Give its --epsilons.") from error
+            store.plan.epsilons[method] = grid_below(distance)
+            store.save()
+            print(f"{method}: the extremes are {distance:.3g} apart; epsilon takes {store.plan.epsilons[method]}")

@@ -1,0 +1,214 @@
+"""Checkpoints that survive kills, and a clean stop on a scheduler's signals."""
+
+import contextlib
+import io
+import math
+import os
+import shutil
+import signal
+import subprocess
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import Callback, Checkpoint
+from lightning.pytorch.utilities import rank_zero_warn
+
+from cross_learning.files import replacing
+from cross_learning.training.checkpoints import KEY
+from cross_learning.training.lightning_internals import checkpoint_of
+from cross_learning.training.module import DomainModule
+
+_REQUEUE = getattr(signal, "SIGUSR1", None)
+_SIGNALS = [number for number in (signal.SIGINT, signal.SIGTERM, _REQUEUE) if number is not None]
+
+
+def save_checkpoint(trainer: Trainer, *paths: Path) -> None:
+    """Write the trainer's state to each path, atomically. Every rank must call this.
+
+    Lightning's own writer goes through the system's temporary folder, from where a move to another disk is not atomic.
+    """
+    checkpoint = checkpoint_of(trainer)
+    if trainer.is_global_zero:
+        torch.save(checkpoint, contents := io.BytesIO())
+        for path in paths:
+            with replacing(path, shared=False) as file:
+                file.write(contents.getbuffer())
+    trainer.strategy.barrier()
+
+
+class RunCheckpoints(Checkpoint):
+    """Keeps last.ckpt and best.ckpt in the run's checkpoints folder, and last_good.ckpt while a run is getting worse.
+
+    SIGTERM, SIGINT or SIGUSR1 to any rank ends the step, saves, and exits with 128 plus the signal's number. Under
+    SLURM, SIGUSR1 also requeues the job.
+
+    Args:
+        every_minutes: How often to save within an epoch.
+        run_dir: The run's folder. By default the trainer's `log_dir`.
+        every_epoch: Also save at every epoch's end, and keep the best epoch.
+    """
+
+    def __init__(
+        self, every_minutes: float = 10.0, run_dir: str | Path | None = None, every_epoch: bool = True
+    ) -> None:
+        self._run_dir, self._every_epoch = run_dir, every_epoch
+        self.every_minutes = every_minutes
+        self.best_score: float | None = None
+        self.best_model_path = self.last_model_path = ""
+        self.folder = Path()
+        self._signal = 0
+        self._handlers: dict[int, Any] = {}
+        self._saved_at, self._was_good = 0.0, True
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"best_score": self.best_score, "metric": self._metric}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._stored = state_dict
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage == "fit":
+            self.folder = Path(self._run_dir or str(trainer.log_dir)) / "checkpoints"
+            self.last_model_path = str(self.folder / "last.ckpt")
+            self._stored, self._metric = {}, ""
+            self._listen()
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._listen()  # again, since Lightning has put its own handlers in place
+        self._metric = getattr(pl_module, "metric", "")
+        kept = self._stored.get("metric") == self._metric and (self.folder / "best.ckpt").exists()
+        if trainer.strategy.broadcast(kept):
+            self.best_score, self.best_model_path = self._stored["best_score"], str(self.folder / "best.ckpt")
+        self._saved_at = time.monotonic()
+        self._was_good = not isinstance(pl_module, DomainModule) or pl_module.health.good
+
+    def _listen(self) -> None:
+        if threading.current_thread() is threading.main_thread():
+            for number in _SIGNALS:
+                self._handlers.setdefault(number, signal.signal(number, self._note_signal))
+
+    def _note_signal(self, number: int, frame: object) -> None:
+        if number == self._signal == signal.SIGINT:
+            raise KeyboardInterrupt  # a second Ctrl-C does not wait
+        self._signal = self._signal or number
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        while self._handlers:
+            signal.signal(*self._handlers.popitem())
+        if late := self._signal:  # it came after the last check
+            self._signal = 0
+            signal.raise_signal(late)
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        if not self._signal:  # further signals must not cut a clean stop short
+            self.teardown(trainer, pl_module, "fit")
+
+    def _agree(self, trainer: Trainer) -> tuple[int, bool]:
+        """The signal that any rank has received, and whether a timed save is due on any."""
+        flags = [self._signal, int(time.monotonic() - self._saved_at >= 60 * self.every_minutes)]
+        if trainer.world_size > 1:
+            tensor = torch.tensor(flags, device=trainer.strategy.root_device)
+            torch.distributed.all_reduce(tensor, torch.distributed.ReduceOp.MAX)
+            flags = tensor.tolist()
+        return flags[0], bool(flags[1])
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        # An epoch's last step is saved after validation, and gradients that are still accumulating cannot be saved.
+        if getattr(pl_module, "position", None) == (trainer.current_epoch, batch_idx + 1):
+            number, due = self._agree(trainer)
+            if number or due:
+                self._save(trainer, pl_module, "last.ckpt")
+            self._stop_on(number, trainer)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        number, due = self._agree(trainer)
+        score = float(trainer.callback_metrics.get(f"val/{self._metric}", math.nan))
+        sign = 1 if isinstance(pl_module, DomainModule) and pl_module.selection_metric.higher_is_better else -1
+        better = (
+            self._every_epoch
+            and math.isfinite(score)
+            and (self.best_score is None or sign * score > sign * self.best_score)
+        )
+        if better:
+            self.best_score, self.best_model_path = score, str(self.folder / "best.ckpt")
+            self._save(trainer, pl_module, "best.ckpt", "last.ckpt")
+        elif self._every_epoch or number or due:
+            self._save(trainer, pl_module, "last.ckpt")
+        self._stop_on(number, trainer)
+
+    def _save(self, trainer: Trainer, pl_module: LightningModule, *names: str) -> None:
+        if getattr(trainer, "fast_dev_run", False):
+            return
+        last, last_good = self.folder / "last.ckpt", self.folder / "last_good.ckpt"
+        good = True
+        if isinstance(pl_module, DomainModule):
+            pl_module.check_finite()
+            good = pl_module.health.good
+        if trainer.is_global_zero and self._was_good and not good and last.exists():
+            with last.open("rb") as source, replacing(last_good, shared=False) as copy:
+                shutil.copyfileobj(source, copy)
+        save_checkpoint(trainer, *(self.folder / name for name in names))
+        if trainer.is_global_zero and good:
+            last_good.unlink(missing_ok=True)
+        self._saved_at, self._was_good = time.monotonic(), good
+
+    def _stop_on(self, number: int, trainer: Trainer) -> None:
+        if not number:
+            return
+        self._signal = number
+        if trainer.is_global_zero:
+            print(f"\nStopped by {signal.Signals(number).name}. Saved {self.last_model_path}", flush=True)
+            for logger in trainer.loggers:
+                logger.finalize("finished")
+            if number == _REQUEUE:
+                _requeue()
+        trainer.strategy.barrier()
+        for each in _SIGNALS:
+            signal.signal(each, signal.SIG_IGN)
+        # Lightning's launcher kills rank 0 as soon as one of the ranks that it started exits with an error.
+        environment = getattr(trainer.strategy, "cluster_environment", None)
+        started_by_first = environment is not None and type(environment).__name__ == "LightningEnvironment"
+        raise SystemExit(0 if started_by_first and trainer.local_rank else 128 + number)
+
+
+class StoreTrainerSettings(Callback):
+    """Writes the seed and the trainer's options into every checkpoint."""
+
+    def __init__(self, settings: dict[str, Any]) -> None:
+        self._settings = {key: settings[key] for key in ("seed_everything", "trainer")}
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        checkpoint.setdefault(KEY, {}).update(self._settings)
+        checkpoint.get("callbacks", {}).pop("Timer", None)  # so that max_time counts for each job anew
+
+
+@contextlib.contextmanager
+def requeueing() -> Iterator[None]:
+    """Answer SIGUSR1 between fits too, where there is nothing to save."""
+
+    def leave(number: int, frame: object) -> None:
+        _requeue()
+        raise SystemExit(128 + number)
+
+    before = _REQUEUE and signal.signal(_REQUEUE, leave)
+    try:
+        yield
+    finally:
+        if _REQUEUE and signal.getsignal(_REQUEUE) is leave:
+            signal.signal(_REQUEUE, before)
+
+
+def _requeue() -> None:
+    if (job := os.environ.get("SLURM_JOB_ID")) is None:  # which is also unique to each task of an array
+        return
+    try:
+        subprocess.run(["scontrol", "requeue", job], check=True)
+    except (OSError, subprocess.CalledProcessError) as error:
+        rank_zero_warn(f"Could not requeue job {job} ({error}). Submit it again to continue.")

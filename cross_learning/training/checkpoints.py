@@ -1,0 +1,109 @@
+"""The checkpoint format: Lightning's, plus one entry of builtins and tensors under `KEY`."""
+
+import inspect
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule
+
+from cross_learning.core.factories import UNSTORED, arguments_of, import_path, resolve, to_builtins
+from cross_learning.errors import UsageError, require
+
+KEY = "cross_learning"
+FORMAT = 1
+_RELEASED_KEYS = {"method.multipliers": "_extra_state"}
+
+
+def header(checkpoint: object, source: object = "The checkpoint") -> dict[str, Any]:
+    """Return our entry of a checkpoint, refusing foreign files and newer formats."""
+    entry = checkpoint.get(KEY) if isinstance(checkpoint, Mapping) else None
+    if not isinstance(entry, dict) or "format" not in entry:
+        raise UsageError(f"{source} was not written by cross-learning. Give a .ckpt file from one of its runs.")
+    require(
+        entry["format"] <= FORMAT,
+        f"{source} has format {entry['format']}, and this version reads up to {FORMAT}. Upgrade cross-learning.",
+    )
+    return entry
+
+
+def read_checkpoint(path: str | Path) -> dict[str, Any]:
+    """Load and check a checkpoint, without unpickling any object."""
+    require(Path(path).is_file(), f"There is no checkpoint at {path}. Look in the run's checkpoints folder.")
+    try:
+        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+    except PermissionError:
+        raise
+    except Exception as error:  # torch reports damage with half a dozen error types
+        raise UsageError(f"{path} is truncated or is not a checkpoint. Copy it again or use another.") from error
+    header(checkpoint, path)
+    return checkpoint
+
+
+class StoredModule(LightningModule):
+    """A module whose checkpoints are versioned, hold builtins only, and name the classes that rebuild the run.
+
+    Subclasses add to `checkpoint[KEY]` in `on_save_checkpoint`, after calling this one.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        with warnings.catch_warnings(action="ignore"):  # about a built network among them, which is not stored
+            self.save_hyperparameters(logger=False, ignore="parts")  # finds the arguments of the subclasses too
+        self.hparams.update({name: to_builtins(value) for name, value in self.hparams.items()})
+
+    def __init_subclass__(cls) -> None:
+        """Show `help` and `inspect.signature` the options that hide behind **kwargs."""
+        super().__init_subclass__()
+        cls.__signature__ = inspect.Signature(list(arguments_of(cls).values()))  # type: ignore[attr-defined]
+
+    @property
+    def _data(self) -> Any:
+        """The trainer's datamodule, if it has one."""
+        return getattr(self.trainer, "datamodule", None)
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if options := checkpoint.get("datamodule_hyper_parameters"):
+            checkpoint["datamodule_hyper_parameters"] = {name: to_builtins(value) for name, value in options.items()}
+        checkpoint.setdefault(KEY, {}).update(
+            format=FORMAT, model_class=import_path(type(self)), data_class=import_path(type(self._data))
+        )
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        header(checkpoint)
+
+
+def keep_method_state(module: LightningModule) -> None:
+    """Put the state of the module's method into its state dict, as method.NAME."""
+    module.register_state_dict_post_hook(_store_method_state)
+    module.register_load_state_dict_pre_hook(_restore_method_state)
+
+
+def _store_method_state(module: Any, state: dict[str, Any], prefix: str, metadata: object) -> None:
+    for name, value in module.method.state_dict().items():
+        state[prefix + _RELEASED_KEYS.get(f"method.{name}", f"method.{name}")] = value
+
+
+def _restore_method_state(module: Any, state: dict[str, Any], prefix: str, *others: object) -> None:
+    for key, released in _RELEASED_KEYS.items():
+        if prefix + released in state:
+            state[prefix + key] = state.pop(prefix + released)
+    if keys := [key for key in state if key.startswith(f"{prefix}method.")]:
+        module.method.load_state_dict({key.removeprefix(f"{prefix}method."): state.pop(key) for key in keys})
+
+
+def load(path: str | Path, **options: Any) -> Any:
+    """Load a checkpoint as the class that wrote it, on the CPU and in eval mode. `options` replace the stored ones."""
+    checkpoint = read_checkpoint(path)
+    name = checkpoint[KEY]["model_class"]
+    require(name != UNSTORED, "The checkpoint's class has no import path. Call its load_from_checkpoint.")
+    kind = resolve(name, "model class", {})
+    require(
+        isinstance(kind, type) and issubclass(kind, StoredModule), f"The checkpoint names {name}, which is no module."
+    )
+    model = kind(**checkpoint.get("hyper_parameters", {}) | options)
+    model.on_load_checkpoint(checkpoint)
+    model.load_state_dict(checkpoint["state_dict"])
+    return model.eval()

@@ -1,0 +1,69 @@
+"""Log scores by epoch, and lay out TensorBoard's overlaid charts and its table of hyper-parameters."""
+
+import math
+from pathlib import Path
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.loggers import TensorBoardLogger
+
+from cross_learning.core.metrics import split_metric
+
+_SHOWN = ("epsilon", "lr", "max_epochs", "method", "network")  # TensorBoard opens with the first five by name
+
+
+def _plain(value: object) -> object:
+    return value if isinstance(value, int | float) and math.isfinite(value) else str(value)
+
+
+def publish(module: LightningModule, scores: dict[str, float], metric: str, epoch: int | None = None) -> None:
+    """Log values that are already the same on all ranks: during a fit, by epoch."""
+    trainer = module.trainer
+    if trainer.state.fn != "fit":
+        module.log_dict(scores, sync_dist=True, reduce_fx="max")
+        return
+    # With many domains, `log` would cost more than a small epoch.
+    trainer.callback_metrics.update(zip(scores, torch.tensor(list(scores.values())), strict=True))
+    trainer.progress_bar_metrics.update(
+        {tag: scores[tag] for tag in {f"train/{metric}", f"val/{metric}"} & set(scores)}
+    )
+    for logger in trainer.loggers:
+        logger.log_metrics(scores, step=module.current_epoch if epoch is None else epoch)
+
+
+def forget_validation(trainer: Trainer) -> None:
+    """Drop the validation scores of earlier weights, since not every epoch need be validated."""
+    for shown in (trainer.callback_metrics, trainer.progress_bar_metrics):
+        for name in [name for name in shown if name.startswith("val/")]:
+            del shown[name]
+
+
+def lay_out(module: LightningModule, metric: str) -> None:
+    """Declare the charts and the hyper-parameters to the TensorBoard loggers, and give the others the latter."""
+    trainer, score = module.trainer, split_metric(metric)[0]
+    data = getattr(getattr(trainer, "datamodule", None), "hparams", {})
+    options = {"method": type(module).__name__, "max_epochs": trainer.max_epochs, **module.hparams}
+    options |= {f"data.{name}": value for name, value in data.items()}
+    charts = {
+        "Constraints": {"Multipliers": ["^multiplier/"], "Distances against epsilon": ["^distance/", "^epsilon"]},
+        "Domains": {f"{stage} {name}": [f"^{stage}/{name}/"] for name in (score, "loss") for stage in ("train", "val")},
+        "Task and central networks": {score: [f"^(train|val)/(central/)?{score}$"]},
+    }
+    for logger in trainer.loggers if trainer.is_global_zero else []:
+        if not isinstance(logger, TensorBoardLogger):
+            logger.log_hyperparams(options)
+            continue
+        from torch.utils.tensorboard.summary import hparams
+
+        logger.experiment.add_custom_scalars(
+            {group: {title: ["Multiline", tags] for title, tags in lines.items()} for group, lines in charts.items()}
+        )
+        plain = {name if name in _SHOWN else f"other.{name}": _plain(value) for name, value in options.items()}
+        # `log_hyperparams` would write a made-up first value for each of the metrics.
+        for summary in hparams(plain, {f"{stage}/{metric}": 0 for stage in ("train", "val", "test")}):
+            logger.experiment.file_writer.add_summary(summary)
+
+
+def run_logger(run: Path) -> TensorBoardLogger:
+    """A logger that writes straight into a run's folder."""
+    return TensorBoardLogger(run, name="", version="", default_hp_metric=False)

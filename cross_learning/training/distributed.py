@@ -1,0 +1,87 @@
+"""The little that several ranks need beyond Lightning's DDP."""
+
+import os
+from collections.abc import Iterable
+
+import torch
+import torch.distributed as dist
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.plugins.environments import SLURMEnvironment, TorchElasticEnvironment
+from torch import Tensor, nn
+
+from cross_learning.core.task_networks.base import trainable
+from cross_learning.errors import require
+from cross_learning.training.lightning_internals import forks_ranks
+
+
+def check_world(trainer: Trainer) -> None:
+    """Refuse a job whose launcher started another number of processes than the trainer expects."""
+    require(
+        not forks_ranks(trainer),
+        "Forked or spawned ranks cannot hand their networks back. Use the strategy ddp from a script, or one device.",
+    )
+    expected = trainer.num_devices * trainer.num_nodes
+    if TorchElasticEnvironment.detect():
+        launcher, started = "torchrun", int(os.environ["WORLD_SIZE"])
+    elif SLURMEnvironment.detect():
+        launcher, started = "SLURM", int(os.environ["SLURM_NTASKS"])
+    else:
+        return
+    require(
+        started == expected,
+        f"{launcher} started {started} task(s) for {trainer.num_devices} device(s) on {trainer.num_nodes} node(s). "
+        "Start one task per device, and set `devices` and `num_nodes` to match.",
+    )
+
+
+def share_from_first(tensors: Iterable[Tensor], trainer: Trainer) -> None:
+    """Give every rank the values of rank 0. Under manual optimization DDP does not do this for buffers."""
+    if trainer.world_size > 1:
+        for tensor in tensors:
+            dist.broadcast(tensor, src=0)
+
+
+def gather(tensor: Tensor, trainer: Trainer) -> Tensor:
+    """Stack every rank's tensor."""
+    if trainer.world_size == 1:
+        return tensor[None].clone()
+    parts = [torch.empty_like(tensor) for _ in range(trainer.world_size)]
+    dist.all_gather(parts, tensor)
+    return torch.stack(parts)
+
+
+def backward(module: LightningModule, objective: Tensor, networks: Iterable[nn.Module | None]) -> list[nn.Module]:
+    """Run the backward pass. Under DDP, return the networks that the objective does not depend on.
+
+    DDP waits for a gradient of every parameter, so one that is unused would hang the job. Each gets a gradient of 0.
+    """
+    if module.trainer.world_size == 1:
+        module.manual_backward(objective)
+        return []
+    used = _parameters_behind(objective)
+    module.manual_backward(objective + _zero_depending_on(p for p in trainable(module) if p not in used))
+    return [network for network in networks if network is not None and used.isdisjoint(network.parameters())]
+
+
+def spend_first_backward(module: LightningModule) -> None:
+    """Run DDP's first backward pass on zeros.
+
+    DDP lays its gradients out anew after that pass. From three ranks on, the layout decides the order of the sums, so
+    the first step after a resume would round differently from the same step of a run that never stopped.
+    """
+    if module.trainer.world_size > 1:
+        backward(module, torch.zeros((), device=module.device), [])
+        module.zero_grad()
+
+
+def _zero_depending_on(parameters: Iterable[Tensor]) -> Tensor | int:
+    return sum(0 * parameter[(0,) * parameter.ndim] for parameter in parameters)
+
+
+def _parameters_behind(objective: Tensor) -> set[Tensor]:
+    nodes, waiting = set(), [objective.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in nodes:
+            nodes.add(node)
+            waiting += [following for following, _ in node.next_functions]
+    return {node.variable for node in nodes if hasattr(node, "variable")}

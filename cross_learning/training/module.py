@@ -1,0 +1,404 @@
+"""The one training loop, for any method, task networks, target and metric."""
+
+import dataclasses
+import math
+from pathlib import Path
+from typing import Any, Literal, cast
+
+import numpy as np
+import torch
+from lightning.pytorch.utilities import rank_zero_warn
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from cross_learning.core.factories import UNSTORED, Factory, import_path
+from cross_learning.core.methods.base import Epoch, Method
+from cross_learning.core.methods.constrained import Constrained
+from cross_learning.core.metrics import Metric, SummedMetric, choose_metric, mean_of
+from cross_learning.core.model import DomainNetworks
+from cross_learning.core.task_networks.base import trainable
+from cross_learning.errors import TrainingError, require
+from cross_learning.training import dashboard, distributed, restoring
+from cross_learning.training.checkpoints import KEY, StoredModule, header, keep_method_state, load, read_checkpoint
+from cross_learning.training.evaluation import Batch, Scoreboard, step_of
+from cross_learning.training.health import Health
+from cross_learning.training.leaks import SeenSamples
+from cross_learning.training.lightning_internals import place_loop, trainer_of
+from cross_learning.training.optimization import Optimization
+
+_STILL_POOLED = "Training stopped within the warm start, so this is consensus. Train on, or lower `warm_start`."
+
+
+class DomainModule(DomainNetworks, StoredModule):
+    """Manual optimization of all networks by one optimizer.
+
+    Args:
+        optimizer: adamw, adam, sgd, momentum, an import path, or a mapping with class_path and init_args.
+        lr: Learning rate.
+        weight_decay: The optimizer's weight decay.
+        scheduler: cosine, constant, or a torch scheduler named like the optimizer. It steps once per epoch.
+        clip: Limit on each network's gradient norm.
+        accumulate: Batches per optimizer step.
+        weighting: Whether every domain or every sample counts alike in the loss.
+        collapse_patience: Stop after this many epochs back at the majority rate. 0 never stops.
+        compile: Run the networks through torch.compile.
+        class_weights: balanced, or a weight for each class by name (1 for those left out).
+        metric: The validation score that selects the best checkpoint and a sweep's runs: a name such as auroc or mae,
+            or the import path of a Metric. Add _mean or _worst to take it over the domains. By default accuracy_mean,
+            rmse_mean in regression, and log_loss_mean for label sets.
+        network: small_cnn, mlp, linear, alexnet, timm/NAME, torchvision/NAME, an import path, a mapping with
+            class_path and init_args, a function of (input_shape, num_outputs), or an nn.Module. By default small_cnn
+            for images and mlp for the rest.
+        backbone: A frozen pretrained network, timm/NAME or torchvision/NAME, on whose features `network` works.
+        start_from: A checkpoint to take the first weights from. Domains that it lacks start from its central network.
+        task_networks: How the domains' networks are held: copies, stacked, heads, or an import path. By default copies,
+            which are stacked where that is faster.
+        target: classes, domain_classes (each domain predicts only the classes that it has), numbers, label_sets, or
+            the import path of a Target. By default it follows from the data.
+        loss: In place of the target's own: the import path of a function of (outputs, targets) with a value per row,
+            or of one of torch's losses.
+    """
+
+    default_method: type[Method] = Method
+
+    def __init__(
+        self,
+        optimizer: Factory = "adamw",
+        lr: float = 1e-3,
+        weight_decay: float = 0.05,
+        scheduler: Factory = "cosine",
+        clip: float | None = None,
+        accumulate: int = 1,
+        weighting: Literal["domain", "sample"] = "domain",
+        collapse_patience: int = 4,
+        compile: bool = False,
+        class_weights: Literal["balanced"] | dict[str, float] | None = None,
+        metric: Factory | None = None,
+        network: Factory | None = None,
+        backbone: str | None = None,
+        start_from: str | Path | None = None,
+        task_networks: Factory | None = None,
+        target: Factory | None = None,
+        loss: Factory | None = None,
+    ) -> None:
+        parts = {"network": network, "backbone": backbone, "task_networks": task_networks, "target": target}
+        super().__init__(parts | {"loss": loss, "class_weights": class_weights})
+        require(weighting in ("domain", "sample"), f"`weighting` is {weighting!r}. Give domain or sample.")
+        self.automatic_optimization = False
+        self.method, self._metric_option, self._start_from = self.default_method(), metric, start_from
+        self.optimization = Optimization(optimizer, lr, weight_decay, scheduler, clip, accumulate)
+        self.metric = ""
+        """The tag of the validation score that selects, such as accuracy_mean."""
+        self.new_data = False
+        """Set it to score data that shares no sample with the run's."""
+        self.history: list[dict[str, float]] = []
+        """What the method logged in each epoch, such as multipliers and distances."""
+        self.position = (0, 0)
+        """The finished epochs, and the further batches whose optimizer step is taken."""
+        self.health, self.seen = Health(), SeenSamples()
+        self._boards: dict[str, Scoreboard] = {}
+        self._interrupted_sums: dict[str, Any] | None = None
+        keep_method_state(self)
+
+    # Building
+
+    def build(self, spec: dict[str, Any]) -> None:
+        """Make the networks for a datamodule's `spec`, all from one initialisation. `Trainer` calls this for you."""
+        if not self._start_from:
+            self._build(spec, download=True)
+            return
+        options = read_checkpoint(self._start_from)["hyper_parameters"]
+        earlier = load(self._start_from, **{k: v for k, v in self._parts.items() if options.get(k) == UNSTORED})
+        require(isinstance(earlier, DomainModule), f"{self._start_from} has no networks to start from. Use another.")
+        for key in ("classes", "labels", "input_kind", *([] if "columns" in spec else ["input_shape"])):
+            require(
+                earlier.spec.get(key) == spec.get(key), f"`start_from` has other {key} than this data. Use another."
+            )
+        counts = {key: spec[key] for key in ("domains", "counts", "class_counts") if key in spec}
+        self._build({key: value for key, value in earlier.spec.items() if key != "stacked"} | counts, download=False)
+        self.take_weights(earlier, earlier)
+
+    def _build(self, spec: dict[str, Any], download: bool) -> None:
+        self.make_networks(spec, download)
+        self.selection_metric, self.metric = choose_metric(self._metric_option, self.target.metrics)
+
+    def take_weights(self, tasks_from: "DomainModule", central_from: "DomainModule") -> None:
+        """Copy other modules' weights. Domains that `tasks_from` lacks get the central network's."""
+        restoring.copy_weights(self, tasks_from, central_from)
+        self.seen.trained_on = torch.cat([tasks_from.seen.trained_on, central_from.seen.trained_on]).unique()
+
+    def attach(self, data: Any, device: torch.device) -> None:
+        """Check that a datamodule suits these networks, and have it served as they expect. `Trainer` calls this."""
+        if data is not None:
+            restoring.attach(self, data, device)
+
+    def setup(self, stage: str) -> None:
+        distributed.check_world(self.trainer)
+        self.seed = self.trainer.strategy.broadcast(self.seed)
+        if not self.spec:
+            require(self._data is not None, "There is no datamodule. Pass one, such as DomainDataModule.")
+            self.build(spec_of(self._data))
+        raw_numbers = "columns" in self.spec or "target_mean" in self.spec
+        require(
+            not (raw_numbers and self.trainer.precision in ("bf16-true", "16-true")),
+            f"{self.trainer.precision} would round features and targets before they are scaled. Use bf16-mixed.",
+        )
+        self.attach(self._data, self.trainer.strategy.root_device)
+
+    # Training
+
+    def configure_optimizers(self) -> Optimizer:
+        return self.optimization.make_optimizer(self.networks(), self.trainer)
+
+    def on_fit_start(self) -> None:
+        self.seen.start_training(self._data, inherited=bool(self._start_from))
+        self.train()
+        for network in self.networks() if self.hparams["compile"] else []:
+            network.compile(dynamic=True)
+
+    def on_train_start(self) -> None:
+        steps = self.trainer.num_training_batches
+        require(math.isfinite(steps), "The training loader has no length, and an epoch needs one. Give it __len__.")
+        self._counts = self.tensor(self.spec["counts"])
+        by_sample = self.hparams["weighting"] == "sample"
+        self._emphasis = self._counts / self._counts.mean() if by_sample else torch.ones_like(self._counts)
+        if self.position == (0, 0) and self._pooled_epochs():
+            self.separated.fill_(False)
+        self._synchronize()
+        self.central_trained.logical_or_(torch.tensor(self.pooled))
+        if not self.at_extreme:
+            self.method.start()
+        distributed.spend_first_backward(self)
+        self._start_schedule(self.current_epoch)
+        self._start_training_scores(self._interrupted_sums if self.position[1] else None)
+        dashboard.lay_out(self, self.metric)
+
+    def training_step(self, batch: Batch, batch_idx: int) -> None:
+        steps, accumulate = int(self.trainer.num_training_batches), self.optimization.accumulate
+        self._seed_step(batch_idx)
+        # DDP averages the ranks' gradients, and each rank holds only its share of the rows.
+        weights = batch["weights"] * self._emphasis[batch["domains"]] * self.trainer.world_size
+        step = step_of(self, batch | {"weights": weights})
+        step.index, step.epoch_length, step.accumulate = batch_idx, steps, accumulate
+        if self.method_acts:
+            objective = self.method.objective(step)
+        else:
+            objective = step.total(step.loss) / (len(self._counts) if self.pooled else 1)
+        first = batch_idx - batch_idx % accumulate
+        group = min(accumulate, steps - first)
+        unused = distributed.backward(self, objective / group, [self.tasks, self.central])
+        self._boards["train"].add(step, batch["weights"] * self._counts[batch["domains"]])
+        if batch_idx + 1 < first + group:
+            return
+        for network in unused:
+            network.zero_grad()  # so that weight decay and momentum leave it alone, as on one rank
+        optimizer = cast(Optimizer, self.optimizers())
+        optimizer.step()
+        optimizer.zero_grad()
+        if self.method_acts:
+            self.method.after_step(step)
+            if self.central is not None:
+                self.central_trained |= self.method.trains_central()
+        self.position = (self.current_epoch, batch_idx + 1)
+        if batch_idx + 1 == steps:
+            self._finish_epoch()
+
+    def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
+        if (limit := self.optimization.clip) is not None and self.tasks is not None:
+            self.tasks.clip(limit)
+        if limit is not None and self.central is not None:
+            nn.utils.clip_grad_norm_(self.central.parameters(), limit)
+
+    def _finish_epoch(self) -> None:
+        """This is part of the last step, since a checkpoint taken after that step would otherwise lose it."""
+        board = self._boards["train"]
+        epoch = self._epoch_of(totals := board.totals(), self._data)
+        self._synchronize()
+        self.history.append({} if self.at_extreme else self.method.after_epoch(epoch))
+        rate = float(self.trainer.optimizers[0].param_groups[0]["lr"])
+        dashboard.forget_validation(self.trainer)
+        dashboard.publish(self, board.scores("train", distances=False) | self.history[-1] | {"lr": rate}, self.metric)
+        self.health.record(self.target.skill(totals))
+        if 0 < self.hparams["collapse_patience"] <= self.health.fallen_for:
+            raise TrainingError(
+                f"Training collapsed: for {self.health.fallen_for} epochs it has done little better than always "
+                f"giving the commonest answer, after doing well. {self.method.remedy()}"
+            )
+        self.position = (self.current_epoch + 1, 0)
+        self._start_training_scores()
+        if self.pooled and self.tasks is not None and self.position[0] >= self._pooled_epochs():
+            self.tasks.start_from(cast(nn.Module, self.central))
+            self.separated.fill_(True)
+            self.pooled = False
+            self._start_schedule(self.position[0])
+        else:
+            self.optimization.scheduler.step()
+
+    def on_train_end(self) -> None:
+        if self.trainer.should_stop and self.pooled and self.tasks is not None:  # such as by early stopping
+            rank_zero_warn(_STILL_POOLED)
+        if self.constrains_outputs and self.central_trained:
+            self._synchronize()
+            distances = self.by_domain("train/distance", self._means_over(self._data)["distance"])
+            dashboard.publish(self, distances, self.metric, self.current_epoch - 1)
+
+    def _seed_step(self, batch_idx: int) -> None:
+        """Make dropout a function of the step, so that a resumed run needs no saved generator."""
+        seed = hash((self.seed, self.current_epoch, batch_idx, self.global_rank)) % 2**63
+        torch.default_generator.manual_seed(seed)
+        if self.device.type != "cpu":
+            torch.get_device_module(self.device).manual_seed(seed)
+
+    def _pooled_epochs(self) -> int:
+        """How many epochs the central network trains alone on all domains, before the tasks start from it."""
+        both = self.tasks is not None and self.central is not None
+        return int(self.method.warm_start * self.optimization.epochs(self.trainer)) * (both and not self._start_from)
+
+    def _start_schedule(self, epoch: int) -> None:
+        self.optimization.start_schedule(self.trainer, epoch, self.method.lr_factor() if self.method_acts else 1)
+
+    def _synchronize(self) -> None:
+        distributed.share_from_first(self.buffers(), self.trainer)
+        self.pooled = not self.separated
+
+    def check_finite(self, *values: np.ndarray) -> None:
+        """Raise a `TrainingError` unless the weights, and any further values, are finite."""
+        sums = torch.stack([parameter.detach().sum(dtype=torch.float32) for parameter in trainable(self)])
+        if not (sums.isfinite().all() and all(np.isfinite(value).all() for value in values)):
+            raise TrainingError(
+                f"Training went to NaN or infinity in epoch {self.current_epoch}. {self.method.remedy()}"
+            )
+
+    def remarks(self) -> list[str]:
+        """What a user should know about how the run ended."""
+        if self.health.fallen_for:
+            return [f"Warning: training ended little better than guessing, after doing well. {self.method.remedy()}"]
+        if self.pooled and self.tasks is not None:
+            return [_STILL_POOLED]
+        return self.method.remarks(self.history) if self.method_acts else []
+
+    # Scoring
+
+    def reported_metrics(self) -> list[Metric]:
+        """The target's usual metrics, and the one that selects."""
+        return list({metric.name: metric for metric in (*self.target.reported(), self.selection_metric)}.values())
+
+    def _start_training_scores(self, stored: dict[str, Any] | None = None) -> None:
+        """Training is scored by running sums alone, which an interrupted epoch takes up again."""
+        wanted = {metric.name: metric for metric in (*self.target.metrics[:2], self.selection_metric)}
+        board = Scoreboard(self, [m for m in wanted.values() if isinstance(m, SummedMetric)], central=False)
+        self._boards["train"] = board
+        if stored is not None:
+            board.resume(stored["names"], stored["by_rank"][self.global_rank :: self.trainer.world_size].sum(0))
+
+    def _epoch_of(self, totals: dict[str, np.ndarray], data: Any) -> Epoch:
+        self.check_finite(*totals.values())
+        return Epoch({name: mean_of(totals, name) for name in totals}, lambda: self._means_over(data))
+
+    def _means_over(self, data: Any) -> Any:
+        loader = getattr(data, "constraint_dataloader", data.train_dataloader)()
+        return self._epoch_of(Scoreboard(self, [], central=False).add_all(data, loader).totals(), data).running
+
+    def measure_distances(self, datamodule: Any) -> np.ndarray:
+        """Each task's distance from the central network at the present weights, as the method measures it."""
+        require(isinstance(self.method, Constrained), "This method has no distance to measure.")
+        return cast(Constrained, self.method).distances(self._epoch_of({}, datamodule))
+
+    def _start_scoring(self, stage: str) -> None:
+        fitting = self.trainer.state.fn == "fit"
+        if not fitting:
+            self.seen.check_unseen(self._data, stage, self.new_data)
+        self._synchronize()
+        metrics = self.reported_metrics()
+        quick = [metric for metric in metrics if isinstance(metric, SummedMetric) or metric is self.selection_metric]
+        self._boards[stage] = Scoreboard(self, quick if fitting else metrics)
+
+    def _finish_scoring(self, stage: str) -> None:
+        scores = self._boards.pop(stage).scores(stage, recalls=self.trainer.state.fn != "fit")
+        if not self.trainer.sanity_checking:
+            dashboard.publish(self, scores, self.metric)
+
+    def on_validation_start(self) -> None:
+        self._start_scoring("val")
+
+    def validation_step(self, batch: Batch, batch_idx: int) -> None:
+        self._boards["val"].add(step_of(self, batch), batch["weights"])
+
+    def on_validation_epoch_end(self) -> None:
+        self._finish_scoring("val")
+
+    def on_test_start(self) -> None:
+        self.on_predict_start()
+        self._start_scoring("test")
+
+    def test_step(self, batch: Batch, batch_idx: int) -> None:
+        self._boards["test"].add(step_of(self, batch), batch["weights"])
+
+    def on_test_epoch_end(self) -> None:
+        self._finish_scoring("test")
+
+    def on_predict_start(self) -> None:
+        require(self.seen.split, "The model is untrained. Fit it first, or give a checkpoint.")
+        self._synchronize()
+
+    def predict_step(self, batch: Batch, batch_idx: int) -> dict[str, Tensor]:
+        """This rank's rows without padding: logits or values in the target's units, and which samples they are."""
+        rows: dict[str, Tensor] = {key: batch[key] for key in ("indices", "domains", "targets") if key in batch}
+        rows["outputs"] = self.rescale(step_of(self, {"targets": None} | batch).outputs)
+        return {key: values[batch["weights"] > 0] for key, values in rows.items()}
+
+    # Checkpoints
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_save_checkpoint(checkpoint)
+        tally = self._boards["train"].tally if self.position[1] and "train" in self._boards else None
+        checkpoint[KEY].update(
+            spec=self.spec,
+            seed=self.seed,
+            split=self.seen.split,
+            trained_on=self.seen.trained_on,
+            position=self.position,
+            epoch_length=len(self.trainer.train_dataloader or []),
+            health=dataclasses.asdict(self.health),
+            history=self.history,
+            running=tally and {"names": tally.names, "by_rank": distributed.gather(tally.sums, self.trainer)},
+        )
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        stored, options, state = header(checkpoint), checkpoint["hyper_parameters"], checkpoint["state_dict"]
+        require(
+            stored["model_class"] in (UNSTORED, *map(import_path, type(self).__mro__)),
+            f"The checkpoint holds a {stored['model_class']}, and the method cannot change. Use that class, or start "
+            "a new run with `start_from`.",
+        )
+        restoring.check_same_parts(options, self.hparams)
+        self.seed = stored["seed"]
+        self.seen = SeenSamples(
+            {stage: ids.cpu() for stage, ids in stored["split"].items()}, stored["trained_on"].cpu()
+        )
+        if self.spec != stored["spec"]:
+            self._build(stored["spec"], download=False)
+        self.to(state["normalize.scale"].dtype)
+        restoring.check_same_weights(state, self.state_dict())
+        if self.backbone is not None:  # Lightning loads the weights later, and the features are computed from them now
+            self.backbone.load_state_dict({key: state[f"backbone.{key}"] for key in self.backbone.state_dict()})
+        self.position, self.health = tuple(stored["position"]), Health(**stored["health"])
+        self.history, self._interrupted_sums = list(stored["history"]), stored["running"]
+        if (trainer := trainer_of(self)) is None:
+            return
+        self.attach(self._data, trainer.strategy.root_device)
+        if trainer.state.fn == "fit":
+            self.seen.check_same_split(self._data)
+            resized = self._data is not None and len(self._data.train_dataloader()) != stored["epoch_length"]
+            if resized or self.position[1] % self.optimization.accumulate:
+                self.position = (self.position[0], 0)  # the rest of this epoch is no longer defined, so it starts again
+            place_loop(checkpoint, *self.position)
+            if options["optimizer"] != self.hparams["optimizer"]:
+                for optimizer in checkpoint.get("optimizer_states", []):
+                    optimizer["state"] = {}
+
+
+def spec_of(data: Any) -> dict[str, Any]:
+    """A datamodule's description of its domains."""
+    require(hasattr(type(data), "spec") or hasattr(data, "spec"), "This model needs data in domains, with a spec.")
+    return data.spec

@@ -1,0 +1,44 @@
+"""The benchmark scripts run, at a size that measures nothing."""
+
+import numpy as np
+
+from benchmarks import ranking, sharing, speed, stability
+from tests.helpers import QUICK, image_tree, picture
+from tests.training.cluster.processes import finish, started
+
+
+def rows(capsys):
+    return [line.strip("| ").split(" | ") for line in capsys.readouterr().out.splitlines() if line.startswith("| ")]
+
+
+def test_sharing(tmp_path, capsys):
+    image_tree(tmp_path / "data" / "office31", count=8)
+    sharing.main(f"data work --sets office31 --presets scratch --seeds 1 --data.image_size 8 {QUICK}".split())
+    assert [row[0] for row in rows(capsys)][6:9] == ["functional", "algorithm_1", "functional minus the better extreme"]
+
+
+def test_stability(tree, capsys):
+    stability.main(f"work --roots images --epsilons 0.01 1 {QUICK}".split())
+    assert [row[:2] for row in rows(capsys)[1:]] == [["images", "0.01"], ["images", "1"]]
+
+
+def test_speed(tmp_path, capsys):
+    picture("x").save("x.jpg")
+    cases = "small_cnn overhead many_tasks"
+    speed.main(f". work --repeats 1 --scale 0.01 --cases {cases}".split())
+    assert len([float(row[3]) for row in rows(capsys)[1:]]) == (12 if speed.DEVICE == "cpu" else 11)
+
+
+def test_ranking(tmp_path, capsys):
+    rng = np.random.default_rng(0)
+    ratings = (rng.normal(size=(60, 1)) * rng.normal(size=8) + rng.normal(size=8)).round(2)
+    lines = (f"{user},{item},{rating}\n" for (user, item), rating in np.ndenumerate(ratings))
+    (tmp_path / "ratings.csv").write_text("user,item,rating\n" + "".join(lines))
+    ranking.main(["work", "--sushi", "ratings.csv", "--seeds", "1"])
+    losses = {row[0]: float(row[1].split()[0]) for row in rows(capsys)[2:] if row[1:]}
+    assert len(losses) == 10 and losses["trace norm"] < losses["popularity"] < 0.5
+
+
+def test_a_killed_job_loses_nothing():
+    with started(("-m benchmarks.kills work --kills 1", {})) as processes:
+        assert "nothing lost, and the result is bit-identical" in finish(processes)

@@ -1,0 +1,51 @@
+"""Several ranks give the answer of one process."""
+
+import pytest
+import torch
+
+from tests.helpers import assert_same_state, image_tree
+from tests.training.cluster import scenarios
+from tests.training.cluster.processes import finish, started
+
+pytestmark = pytest.mark.xdist_group("ranks")
+
+
+@pytest.fixture(scope="module", params=[2, 3])
+def job(request, tmp_path_factory):
+    folder, ranks = tmp_path_factory.mktemp("job"), request.param
+    image_tree(folder / "images")
+    common = {"WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks, "GROUP_RANK": 0, "TORCHELASTIC_RUN_ID": "test"}
+    environments = [common | {"RANK": r, "LOCAL_RANK": r, "XDG_CACHE_HOME": folder} for r in range(ranks)]
+    with started(
+        *((f"-m tests.training.cluster.scenarios {ranks}", each) for each in environments), cwd=folder
+    ) as processes:
+        finish(processes)
+    return folder, [torch.load(folder / f"rank{rank}.pt") for rank in range(ranks)]
+
+
+@pytest.mark.parametrize("name", scenarios.MODELS)
+def test_weights_multipliers_and_scores_are_those_of_one_process(job, name):
+    state, scores, predicted = scenarios.deterministic(name, 1)
+    ranks = [results[name] for results in job[1]]
+    assert_same_state(ranks[0][0], state, tolerance=1e-9)
+    assert state.get("_extra_state", torch.ones(1)).all()
+    for other in ranks:
+        assert_same_state(other[0], ranks[0][0])
+        assert other[1] == pytest.approx(scores)
+    assert sorted(index for rank in ranks for index in rank[2]) == sorted(predicted)
+    assert len(set(predicted)) == len(predicted) == 15
+
+
+@pytest.mark.parametrize("name", ["functional", "parametric", "fine_tuning"])
+def test_a_signal_to_one_rank_stops_all_and_the_resumed_run_is_bit_identical(job, name):
+    for results in job[1]:
+        state, statuses = results[f"{name} resumed"]
+        assert statuses == [143, 143, 0]
+        assert_same_state(state, job[1][0][f"{name} whole"][0])
+
+
+def test_one_process_resumes_an_epoch_that_several_began(job):
+    model = scenarios.new_model("functional")
+    assert torch.load(job[0] / "half/checkpoints/last.ckpt")["cross_learning"]["position"] == (1, 2)
+    scenarios.stoppable_fit(model, scenarios.uneven_data(), job[0] / "half", precision="64-true")
+    assert_same_state(model.state_dict(), scenarios.deterministic("functional", 1)[0], tolerance=1e-9)
