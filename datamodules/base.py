@@ -4,7 +4,7 @@ import abc
 import functools
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -12,15 +12,17 @@ from lightning.pytorch import LightningDataModule
 from lightning.pytorch.utilities import move_data_to_device
 from torch.utils.data import DataLoader
 
+from datamodules.adoption import in_model_terms
 from datamodules.batches import Batch, Batches, unchanged
 from datamodules.errors import DataError, at_least, some
-from datamodules.names import MISSING, look_alikes
 from datamodules.samples import STAGES, Samples
-from datamodules.sampling import StepSampler
-from datamodules.split import TEST, TRAIN, split, units_of
+from datamodules.sampling import RowSampler, StepSampler
+from datamodules.split import split
+from datamodules.summary import summarize
 from datamodules.workers import outlive_stop_signals, worker_context
 
 _EVALUATION_BATCH_FACTOR = 4
+_LEAST_SHUFFLED_EVALUATION_BATCH = 2048
 _DEVICE_MEMORY_SHARE = 0.25
 
 
@@ -37,6 +39,8 @@ class SplitDataModule(LightningDataModule, abc.ABC):
         draw: Which draw of validation and training samples to take. Every draw has the same test set.
         num_workers: Loader processes. Cached images and tables need none.
     """
+
+    _absent_label = float("nan")  # the target for a model's label that the data never names
 
     def __init__(
         self,
@@ -57,6 +61,9 @@ class SplitDataModule(LightningDataModule, abc.ABC):
         at_least(self.hparams, batch_size=1, train_per_class=1, val_per_class=0, num_workers=0, split_seed=0, draw=0)
         self.batch_size, self.num_workers = batch_size, num_workers
         self._split_options = (split_seed, test_fraction, val_fraction, train_per_class, val_per_class, draw)
+        self._only_stage: str | None = None
+        self._shuffled_batch_size: int | None = None
+        self._model_spec: dict[str, Any] | None = None
         self._features: Any = None
         self._resident: tuple[Any, torch.Tensor] | None = None
 
@@ -72,20 +79,27 @@ class SplitDataModule(LightningDataModule, abc.ABC):
     def _read(self) -> Samples:
         """Find and read the data."""
 
+    def _read_for(self, spec: dict[str, Any]) -> Samples:
+        """The same samples in the same order, read as a model's training data was read."""
+        return self._source
+
     def _describe_inputs(self) -> dict[str, Any]:
         """The entries of `spec` about inputs."""
         return {"input_shape": list(self._inputs.shape[1:])}
 
-    def _finish(self, inputs: torch.Tensor, seed: tuple[int, ...] | None) -> torch.Tensor:
-        """Turn stored inputs into floats, on the training device. Training steps have a seed."""
+    def _finish(self, inputs: Any, seed: tuple[int, ...] | None) -> Any:
+        """Turn stored inputs into what the network takes, on the training device. Training steps have a seed."""
         return inputs
 
     @functools.cached_property
+    def _source(self) -> Samples:
+        """The data in its own terms, from which the split is drawn."""
+        return self._read()
+
+    @functools.cached_property
     def _samples(self) -> Samples:
-        samples = self._read()
-        if samples.class_names is not None and len(samples.class_names) < 2:
-            raise DataError(f"The data has only the class {some(samples.class_names)}. Give it two or more.")
-        return samples
+        """The data as it is served. `adopt` replaces it."""
+        return self._source
 
     @property
     def _inputs(self) -> Any:
@@ -93,64 +107,101 @@ class SplitDataModule(LightningDataModule, abc.ABC):
 
     @functools.cached_property
     def _stages(self) -> np.ndarray:
-        return split(self._samples, *self._split_options)
+        if self._only_stage is not None:
+            return np.full(len(self._source.domains), STAGES.index(self._only_stage))
+        return split(self._source, *self._split_options)
 
-    def _members(self, stage: str) -> list[np.ndarray]:
-        """Each domain's indices, in an order that does not depend on how the data was listed."""
+    @functools.cached_property
+    def _order(self) -> np.ndarray:
+        """All samples by domain, in an order that does not depend on how the data was listed."""
+        return np.lexsort((self._samples.contents, self._samples.keys, self._samples.domains))
+
+    def _members(self, stage: str) -> tuple[np.ndarray, np.ndarray]:
+        """A stage's samples, ordered by domain, and how many each domain has."""
+        rows = self._order[self._stages[self._order] == STAGES.index(stage)]
+        return rows, np.bincount(self._samples.domains[rows], minlength=len(self._samples.domain_names))
+
+    def _forget(self, *names: str) -> None:
+        """Have cached properties computed again."""
+        for name in names:
+            self.__dict__.pop(name, None)
+
+    def _check_trainable(self, counts: np.ndarray) -> None:
         samples = self._samples
-        chosen = np.flatnonzero(self._stages == STAGES.index(stage))
-        chosen = chosen[np.lexsort((samples.contents[chosen], samples.keys[chosen], samples.domains[chosen]))]
-        return np.split(chosen, np.searchsorted(samples.domains[chosen], range(1, len(samples.domain_names))))
+        if samples.class_names is not None and len(samples.class_names) < 2:
+            raise DataError(f"The data has only the class {some(samples.class_names)}. Give it two or more.")
+        if samples.label_names == []:
+            raise DataError("No sample has a label. Give some of them one.")
+        if empty := [samples.domain_names[i] for i in np.flatnonzero(counts == 0)]:
+            raise DataError(f"No training samples are left in the domain {some(empty)}. Add some, or remove it.")
 
     @functools.cached_property
     def spec(self) -> dict[str, Any]:
         """What a module must know to build its networks. It travels in the checkpoint."""
-        samples, train = self._samples, self._members("train")
-        if empty := [name for name, rows in zip(samples.domain_names, train, strict=True) if not len(rows)]:
-            raise DataError(f"No training samples are left in the domain {some(empty)}. Add some, or remove it.")
+        samples, (rows, counts), model = self._samples, self._members("train"), self._model_spec
+        if model is None:
+            self._check_trainable(counts)
         spec: dict[str, Any] = {"domains": samples.domain_names, "classes": samples.class_names}
-        spec["counts"] = list(map(len, train))
+        spec["counts"] = counts.tolist()
         if samples.class_names:
             width = len(samples.class_names)
-            spec["class_counts"] = [np.bincount(samples.targets[rows], minlength=width).tolist() for rows in train]
+            cells = samples.domains[rows] * width + samples.targets[rows]
+            spec["class_counts"] = np.bincount(cells, minlength=len(counts) * width).reshape(-1, width).tolist()
+        elif samples.label_names:
+            spec["labels"] = samples.label_names
+        elif model is not None:
+            spec |= {key: model[key] for key in ("target_mean", "target_std") if key in model}
         else:
-            targets = samples.targets[np.concatenate(train)].astype(np.float64)
+            targets = samples.targets[rows].astype(np.float64)
             spec["target_mean"] = targets.mean(axis=0).tolist()
             spec["target_std"] = [std or 1.0 for std in targets.std(axis=0).tolist()]
         return spec | self._describe_inputs()
+
+    def adopt(self, spec: dict[str, Any], new_domains: bool = False) -> None:
+        """Serve the data in a model's terms: its domains, classes or labels, and columns. The split does not move.
+
+        The data may hold only some of the model's domains and classes.
+
+        Args:
+            spec: The model's spec.
+            new_domains: Number domains that the model lacks after its own, in place of refusing them.
+        """
+        self._samples = in_model_terms(self._read_for(spec), spec, new_domains, self._absent_label)
+        self._model_spec = spec
+        self._forget("spec", "_order")
+
+    def use_all_for(self, stage: Literal["train", "test"]) -> None:
+        """Put every sample in one stage in place of the split: to score a whole file, or to learn from all of it."""
+        if stage not in ("train", "test"):
+            raise DataError(f"stage is {stage!r}. Give train or test.")
+        self._only_stage = stage
+        self._forget("spec", "_stages")
+
+    def shuffle_rows(self, batch_size: int | None) -> None:
+        """Make each training step a random draw of `batch_size` rows, whatever their domains. None undoes it.
+
+        This suits a model that serves all domains in one pass, since a step then need not hold rows of each.
+        """
+        at_least({"batch_size": batch_size}, batch_size=1)
+        self._shuffled_batch_size = batch_size
 
     def sample_ids(self, stage: str) -> torch.Tensor:
         """Sorted fingerprints of a stage's contents, by which a checkpoint knows its training samples."""
         return torch.from_numpy(np.sort(self._samples.contents[self._stages == STAGES.index(stage)]))
 
     def summary(self) -> dict[str, Any]:
-        """The classes, each domain's counts, and anything odd that was found."""
-        samples, problems = self._samples, list(self._samples.problems)
-        domains, classes = samples.domain_names, samples.class_names or []
-        for names in (domains, classes, *(column.get("categories", []) for column in self.spec.get("columns", []))):
-            problems += look_alikes(names)
-        if blank := [name for name in domains + classes if name.casefold() in MISSING - {"none"}]:
-            problems.append(f"{some(blank)} is taken as a name. If it marks a missing value, remove those samples.")
-        for name, row in zip(domains, self.spec.get("class_counts", []), strict=False):
-            if absent := [label for label, count in zip(classes, row, strict=True) if not count]:
-                problems.append(f"{name!r} has no training sample of {some(absent)}.")
-        sizes = zip(*(map(len, self._members(stage)) for stage in STAGES), strict=True)
-        counts = {name: dict(zip(STAGES, row, strict=True)) for name, row in zip(domains, sizes, strict=True)}
-        if untested := [name for name in domains if not counts[name]["test"]]:
-            problems.append(f"There is no test sample in {some(untested)}.")
-        if copies := len(samples.contents) - len(np.unique(samples.contents)):
-            problems.append(f"{copies} samples are copies of others. A drawn split keeps copies on one side.")
-        units = units_of(samples)
-        if leaks := int(np.isin(units[self._stages == TEST], units[self._stages == TRAIN]).sum()):
-            problems.insert(0, f"{leaks} test samples are duplicates of training samples, or share a group with them.")
-        return {"classes": classes, "domains": counts, "problems": problems}
+        """The classes or labels, each domain's counts, and anything odd that was found."""
+        return summarize(self._samples, self._stages, self.spec)
 
     def _loader(self, stage: str, training: bool = False) -> Iterable[Batch]:
-        members = self._members(stage)
-        if not any(map(len, members)):
+        rows, counts = self._members(stage)
+        if not len(rows):
             if stage == "val":
                 return []
-            raise DataError(f"There are no {stage} samples. Raise {stage}_fraction, or add data.")
+            if self._only_stage is not None:
+                raise DataError(f"There are no {stage} samples after use_all_for({self._only_stage!r}). Leave it out.")
+            remedy = "Raise test_fraction, or add data" if stage == "test" else "Mark some samples as train"
+            raise DataError(f"There are no {stage} samples. {remedy}.")
         trainer = self.trainer
         place: dict[str, Any] = {}
         if trainer is not None:
@@ -160,8 +211,11 @@ class SplitDataModule(LightningDataModule, abc.ABC):
                 place["seed"] = getattr(module, "seed", 0)
                 fresh = (trainer.current_epoch, 0)
                 place["start"] = getattr(module, "position", fresh) if trainer.ckpt_path else fresh
-        size = self.batch_size * (1 if training else _EVALUATION_BATCH_FACTOR)
-        sampler = StepSampler(members, size, training, **place)
+        shuffled = self._shuffled_batch_size is not None
+        size = self._shuffled_batch_size or self.batch_size
+        if not training:
+            size = max(size * _EVALUATION_BATCH_FACTOR, _LEAST_SHUFFLED_EVALUATION_BATCH if shuffled else 1)
+        sampler = (RowSampler if shuffled else StepSampler)(rows, counts, size, training, **place)
         inputs = self._inputs if self._features is None else self._features
         device = trainer.strategy.root_device if trainer is not None else torch.device("cpu")
         resident = self._keep_on_device(inputs, device)

@@ -10,7 +10,7 @@ import torch
 from lightning.pytorch.utilities.seed import isolate_rng
 
 from datamodules.samples import Samples
-from datamodules.sampling import Step, StepSampler
+from datamodules.sampling import EpochSampler, Step
 
 Batch = dict[str, Any]
 
@@ -34,7 +34,7 @@ class Batches(torch.utils.data.Dataset):
 
     batch_sampler = None  # Lightning looks for one beside a sampler
 
-    def __init__(self, samples: Samples, inputs: Any, sampler: StepSampler) -> None:
+    def __init__(self, samples: Samples, inputs: Any, sampler: EpochSampler) -> None:
         self.domains, self.targets, self.inputs, self.sampler = samples.domains, samples.targets, inputs, sampler
 
     def __len__(self) -> int:
@@ -55,7 +55,8 @@ class Batches(torch.utils.data.Dataset):
         if self.inputs is not None:
             random_transforms = getattr(self.inputs, "may_be_random", False)
             with seeded(step.seed or (int(step.indices[0]),)) if random_transforms else contextlib.nullcontext():
-                batch["inputs"] = torch.as_tensor(self.inputs[step.indices])
+                inputs = self.inputs[step.indices]
+            batch["inputs"] = inputs if isinstance(inputs, dict) else torch.as_tensor(inputs)
         return batch
 
 

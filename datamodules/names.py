@@ -1,5 +1,6 @@
 """When two spellings name the same domain, class or column."""
 
+import functools
 import re
 import unicodedata
 from collections import Counter
@@ -10,6 +11,7 @@ import numpy as np
 MISSING = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-", "\u2013", "\u2014"})
 
 
+@functools.lru_cache(maxsize=2**16)
 def name_key(name: str) -> str:
     """Fold case, Unicode form, and the difference between spaces and underscores."""
     return re.sub(r"[\s_]+", "_", unicodedata.normalize("NFKC", name).strip()).casefold()
@@ -27,7 +29,15 @@ def index_names(values: Sequence[str]) -> tuple[list[str], np.ndarray]:
     for value in sorted(counts, key=lambda value: (-counts[value], " " in value, value)):
         spelling.setdefault(keys[value], unicodedata.normalize("NFC", value).strip())
     position = {key: i for i, key in enumerate(sorted(spelling, key=_natural))}
-    return [spelling[key] for key in position], np.array([position[keys[value]] for value in values], dtype=np.int64)
+    index = {value: position[key] for value, key in keys.items()}
+    return [spelling[key] for key in position], np.array([index[value] for value in values], dtype=np.int64)
+
+
+def find_names(names: Sequence[str], known: Sequence[str]) -> np.ndarray:
+    """Each name's place among the known ones, or -1. An exact spelling goes first, and no place is given twice."""
+    exact, spelt = {name: i for i, name in enumerate(known)}, set(names)
+    free = {name_key(name): i for name, i in exact.items() if name not in spelt}
+    return np.array([exact[name] if name in exact else free.pop(name_key(name), -1) for name in names], dtype=np.int64)
 
 
 def look_alikes(names: Sequence[str]) -> list[str]:

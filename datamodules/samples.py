@@ -27,12 +27,26 @@ class Samples:
     """A data set before its split. Every array has one entry per sample."""
 
     domain_names: list[str]
-    class_names: list[str] | None  # None in regression
+    class_names: list[str] | None  # None for numbers and label sets
     domains: np.ndarray
-    targets: np.ndarray  # class indices, or floats of shape (samples, outputs)
-    inputs: Any  # has a shape, and gives an array or a tensor when indexed by an array
+    targets: np.ndarray  # class indices, or floats of shape (samples, outputs); for label sets 0, 1 and NaN for unknown
+    inputs: Any  # gives an array, a tensor or a dict of tensors when indexed by an array
     keys: np.ndarray  # fingerprints of names; with the seed, they alone decide the split
     contents: np.ndarray  # fingerprints of contents; equal ones stay on one side of the split
     groups: np.ndarray | None = None  # equal ones stay on one side too
     stages: np.ndarray | None = None  # an index into STAGES where the data states one, else FREE
     problems: list[str] = field(default_factory=list)
+    label_names: list[str] | None = None  # for label sets
+    split_by_number: bool = False  # the split knows the classes by their numbers, so that naming them does not move it
+
+    @property
+    def kind(self) -> str:
+        """What the targets are."""
+        return target_kind({"classes": self.class_names, "labels": self.label_names})
+
+
+def target_kind(spec: dict[str, Any]) -> str:
+    """What a spec's targets are, in the words of a message."""
+    if spec.get("labels") is not None:
+        return "label sets"
+    return "classes" if spec.get("classes") else "numbers"

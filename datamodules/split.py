@@ -1,4 +1,4 @@
-"""The split: per domain, stratified by class, a function of names and a seed alone."""
+"""The split: per domain, stratified by class or label, a function of names and a seed alone."""
 
 from collections import Counter
 
@@ -33,13 +33,34 @@ def units_of(samples: Samples) -> np.ndarray:
 
 
 def _quotas(sizes: np.ndarray, fraction: float, ties: np.ndarray) -> np.ndarray:
-    """Round `fraction * sizes` (domains x classes) by largest remainder, leaving one sample of each class behind."""
+    """Round `fraction * sizes` (domains x strata) by largest remainder, leaving one sample of each behind."""
     quotas = np.floor(sizes * fraction + 1e-9).astype(np.int64)
-    for size, quota, tie in zip(sizes, quotas, ties, strict=True):
-        order = np.lexsort((tie, np.round(quota - size * fraction, 9)))
-        order = order[(quota + 1 < size)[order]]
-        quota[order[: int(size.sum() * fraction + 0.5) - quota.sum()]] += 1
-    return quotas
+    may_grow = quotas + 1 < sizes
+    order = np.lexsort((ties, np.round(quotas - sizes * fraction, 9), ~may_grow))
+    short = (sizes.sum(axis=1) * fraction + 0.5).astype(np.int64) - quotas.sum(axis=1)
+    return quotas + (may_grow & (order.argsort(axis=1) < short[:, None]))
+
+
+def _strata(samples: Samples) -> tuple[np.ndarray, list[str]]:
+    """Each sample's stratum, and their names. A label set counts under the label that is rarest in its domain."""
+    if names := samples.class_names:
+        return samples.targets, [str(i) for i in range(len(names))] if samples.split_by_number else names
+    if not (names := samples.label_names):
+        return np.zeros_like(samples.domains), [""]
+    by_name = np.argsort([name_key(name) for name in names])  # so that the labels' order breaks no tie
+    present = samples.targets[:, by_name] == 1
+    counts = np.zeros((len(samples.domain_names), len(names)), dtype=np.int32)
+    np.add.at(counts, samples.domains, present)
+    rarest = np.where(present, counts[samples.domains], len(present) + 1).argmin(axis=1)
+    return np.where(present.any(axis=1), by_name[rarest], len(names)), [*names, ""]
+
+
+def place_among_equals(values: np.ndarray) -> np.ndarray:
+    """For each value, how many equal ones come before it."""
+    order = np.argsort(values, kind="stable")
+    places = np.empty_like(order)
+    places[order] = np.arange(len(values)) - np.searchsorted(values[order], values[order])
+    return places
 
 
 def _draw(units: list[list[int]], cells: list[int], sizes: np.ndarray, quotas: np.ndarray) -> list[int]:
@@ -56,15 +77,16 @@ def _draw(units: list[list[int]], cells: list[int], sizes: np.ndarray, quotas: n
         elif len(own) > 1:
             passed.append(unit)
     # Large groups fit no class's quota. Take those that bring the domains' totals closer, or end an empty side.
-    short = np.reshape(room, quotas.shape).sum(axis=1)
-    wanted = quotas.sum(axis=1)
+    short = np.reshape(room, quotas.shape).sum(axis=1).tolist()
+    wanted, totals = quotas.sum(axis=1).tolist(), sizes.sum(axis=1).tolist()
     for unit in passed:
-        extra = np.bincount([cells[i] // width for i in unit], minlength=len(short))
-        closer = np.abs(short - extra).sum() < np.abs(short).sum()
-        first = ((short == wanted) & (wanted > 0) & (extra > 0)).any()
-        if (closer or first) and (wanted - short + extra < sizes.sum(axis=1))[extra > 0].all():
+        extra = Counter(cells[i] // width for i in unit).items()
+        closer = sum(abs(short[domain] - n) - abs(short[domain]) for domain, n in extra) < 0
+        first = any(short[domain] == wanted[domain] > 0 for domain, _ in extra)
+        if (closer or first) and all(wanted[domain] - short[domain] + n < totals[domain] for domain, n in extra):
             taken += unit
-            short -= extra
+            for domain, n in extra:
+                short[domain] -= n
     return taken
 
 
@@ -78,12 +100,13 @@ def split(
     draw: int = 0,
 ) -> np.ndarray:
     """Give each sample TRAIN, VAL, TEST or UNUSED. The test set is drawn first, so no limit or `draw` moves it."""
-    width = len(samples.class_names or [None])
-    cells = samples.domains * width + (samples.targets if samples.class_names else 0)
-    cell_keys = fingerprints(
-        f"{name_key(domain)}/{name_key(label)}"
-        for domain in samples.domain_names
-        for label in samples.class_names or [""]
+    strata, names = _strata(samples)
+    width = len(names)
+    cells = samples.domains * width + strata
+    cell_keys = np.zeros(len(samples.domain_names) * width, dtype=np.int64)
+    used = np.unique(cells).tolist()
+    cell_keys[used] = fingerprints(
+        f"{name_key(samples.domain_names[cell // width])}/{name_key(names[cell % width])}" for cell in used
     )
     stated = np.full(len(cells), FREE) if samples.stages is None else samples.stages
     stages = np.where(stated == FREE, TRAIN, stated)
@@ -97,6 +120,9 @@ def split(
         sizes = np.bincount(cells[pool], minlength=len(samples.domain_names) * width).reshape(-1, width)
         ties = _mix(cell_keys, shuffle).reshape(-1, width)
         quotas = _quotas(sizes, fraction, ties) if per_class is None else np.minimum(per_class, sizes // 2)
+        if unit_of.max() + 1 == len(unit_of):  # every sample stands alone, which needs no loop
+            stages[pool[place_among_equals(cells[pool]) < quotas.ravel()[cells[pool]]]] = stage
+            continue
         units: dict[int, list[int]] = {}
         for index, unit in zip(pool.tolist(), unit_of[pool].tolist(), strict=True):
             units.setdefault(unit, []).append(index)
@@ -104,7 +130,5 @@ def split(
     for stage, limit in ((TRAIN, train_per_class), (VAL, val_per_class)):
         if limit is not None:
             pool = order[stages[order] == stage]
-            pool = pool[np.argsort(cells[pool], kind="stable")]
-            place_in_cell = np.arange(len(pool)) - np.searchsorted(cells[pool], cells[pool])
-            stages[pool[place_in_cell >= limit]] = UNUSED
+            stages[pool[place_among_equals(cells[pool]) >= limit]] = UNUSED
     return stages

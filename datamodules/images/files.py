@@ -1,11 +1,13 @@
 """Find the images in a domain/class/image tree, and pass over what operating systems leave there."""
 
 import os
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from datamodules.errors import DataError, some
+from datamodules.names import name_key
 from datamodules.samples import STAGE_NAMES
 
 EXTENSIONS = frozenset(["jpg", "jpeg", "jpe", "jfif", "png", "webp", "bmp", "tif", "tiff", "gif", "ppm", "pgm"])
@@ -87,6 +89,7 @@ def list_tree(root: Path) -> Listing:
     if stray:
         problems.append(f"Left out for lying outside a class folder: {some(stray, 3)}.")
     listing = Listing(root, [], [], [], problems=problems)
+    subfolders: dict[str, dict[str, set[str]]] = {}
     for domain, paths in by_domain.items():
         label_level = level + 1 + (_wrapper(paths, level + 1, 2) is not None)
         folders = {domain.casefold(), *(path[label_level].casefold() for path in paths)}
@@ -97,6 +100,39 @@ def list_tree(root: Path) -> Listing:
                 listing.paths.append("/".join(path))
                 listing.domains.append(domain)
                 listing.labels.append(path[label_level])
+                inner = subfolders.setdefault(domain, {}).setdefault(name_key(path[label_level]), set())
+                inner.update(map(name_key, path[label_level + 1 : -1][-1:]))
             else:
                 problems.append(f"Left out for lying outside a class folder: {'/'.join(path)!r}.")
+    problems += _check_height(root, subfolders)
     return listing
+
+
+def _mostly_shared(groups: list[set[str]]) -> bool:
+    """Whether most of the names in the groups are in another group too."""
+    counts = Counter(name for group in groups for name in group)
+    return 2 * sum(count for count in counts.values() if count > 1) > counts.total()
+
+
+def _check_height(root: Path, subfolders: dict[str, dict[str, set[str]]]) -> list[str]:
+    """Refuse a root that holds whole data sets, or note that it may. `subfolders` are those of each domain's classes.
+
+    Class names are the ones that repeat. They should repeat from one top folder to the next; in a root that is too
+    high they repeat one level further down.
+    """
+    like_data_sets = [
+        name
+        for name, classes in subfolders.items()
+        if 2 * sum(len(inner) > 1 for inner in classes.values()) > len(classes) and _mostly_shared([*classes.values()])
+    ]
+    if len(like_data_sets) > 1 and not _mostly_shared([set(classes) for classes in subfolders.values()]):
+        raise DataError(
+            f"{root} is too high: {some(like_data_sets, 3)} each look like a whole data set of domain/class/image. "
+            "Set root to one of them. If they are domains after all, list the images in a manifest."
+        )
+    if not like_data_sets:
+        return []
+    return [
+        f"The class folders of {some(like_data_sets, 3)} hold folders with the same names, which are pooled. If those "
+        "are the classes, root is too high."
+    ]

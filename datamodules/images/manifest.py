@@ -7,16 +7,16 @@ from pathlib import Path, PurePosixPath
 from datamodules.errors import DataError
 from datamodules.images.files import Listing
 from datamodules.names import MISSING, name_key
-from datamodules.samples import FREE, STAGE_NAMES
+from datamodules.samples import STAGE_NAMES
 from datamodules.tables.delimited import decode, read_table
 
 _COLUMNS = ("path", "domain", "label", "split", "group")
 _LIST_NAME = re.compile(rf"(.+)[_-]({'|'.join(STAGE_NAMES)})\.txt", re.IGNORECASE)
 
 
-def read_manifest(manifest: Path, root: Path) -> Listing:
+def read_manifest(manifest: Path, root: Path, label_sets: bool) -> Listing:
     """Read a CSV with the columns path, domain, label and optionally split and group, or a folder of list files."""
-    listing = _read_lists(manifest, root) if manifest.is_dir() else _read_csv(manifest, root)
+    listing = _read_lists(manifest, root) if manifest.is_dir() else _read_csv(manifest, root, label_sets)
     folders = {folder: _respell(root, folder) for folder in set(map(posixpath.dirname, listing.paths))}
     listing.paths = [posixpath.join(folders[folder], name) for folder, name in map(posixpath.split, listing.paths)]
     if not any((root / path).exists() for path in listing.paths):
@@ -38,22 +38,16 @@ def _respell(root: Path, folder: str) -> str:
     return found.as_posix() if folder else ""
 
 
-def _read_csv(manifest: Path, root: Path) -> Listing:
+def _read_csv(manifest: Path, root: Path, label_sets: bool) -> Listing:
     table = read_table(manifest, ["path", "domain", "label"])
     paths = [PurePosixPath(path.replace("\\", "/")).as_posix() for path in table.text("path")]
     first: dict[str, int] = {}
     for row, path in enumerate(paths):
         if first.setdefault(path, row) != row:
             raise table.error(row, f"{path!r} is already on line {table.lines[first[path]]}. Remove one of the two.")
-    listing = Listing(root, paths, table.text("domain"), table.text("label"))
+    listing = Listing(root, paths, table.text("domain"), table.text("label", allow_empty=label_sets))
     if "split" in table:
-        listing.splits = []
-        for row, cell in enumerate(table.text("split", allow_empty=True)):
-            if cell and cell.casefold() not in STAGE_NAMES:
-                raise table.error(row, f"the split {cell!r} is unknown. Write train, val or test.")
-            listing.splits.append(STAGE_NAMES.get(cell.casefold(), FREE))
-        if FREE in listing.splits and set(listing.splits) != {FREE}:
-            raise table.error(listing.splits.index(FREE), "the split is empty here and stated elsewhere. Fill it in.")
+        listing.splits = table.stages("split")
     if "group" in table:
         listing.groups = ["" if cell.casefold() in MISSING else cell for cell in table.text("group", allow_empty=True)]
     if others := [name for name in table.columns if name.casefold() not in _COLUMNS]:

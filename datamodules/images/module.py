@@ -14,6 +14,7 @@ from datamodules.errors import DataError
 from datamodules.images.cache import cached_images
 from datamodules.images.decoding import progress_bar, unreadable_error
 from datamodules.images.files import Listing, list_tree
+from datamodules.images.labels import label_sets, note_on_separators
 from datamodules.images.manifest import read_manifest
 from datamodules.images.transforms import shift_and_flip, to_floats
 from datamodules.names import index_names, name_key
@@ -35,7 +36,10 @@ class DomainFolderDataModule(SplitDataModule):
         augment: Shift and mirror training images at random.
         skip_unreadable: Leave out images that cannot be decoded, in place of stopping.
         cache_dir: Where decoded images are kept. By default ~/.cache/cross-learning.
+        label_separator: The text between an image's labels, such as ";", where it may have several or none.
     """
+
+    _absent_label = 0.0  # an image has only the labels that are listed for it
 
     def __init__(
         self,
@@ -45,11 +49,15 @@ class DomainFolderDataModule(SplitDataModule):
         augment: bool = False,
         skip_unreadable: bool = False,
         cache_dir: str | Path | None = None,
+        label_separator: str | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         if not 1 <= image_size <= 2048:
             raise DataError(f"image_size is {image_size}. Give a side from 1 to 2048 pixels.")
+        if label_separator == "":
+            raise DataError("label_separator is empty. Give the text between two labels, such as ';'.")
+        self.label_separator = label_separator
         self.root, self.manifest = self._absolute("root", root), self._absolute("manifest", manifest)
         self.cache_dir = self._absolute("cache_dir", cache_dir) or default_cache_dir()
         self.image_size, self.augment, self.skip_unreadable = image_size, augment, skip_unreadable
@@ -61,7 +69,9 @@ class DomainFolderDataModule(SplitDataModule):
         return unpack(root, self.cache_dir) if root.is_file() else root
 
     def _list(self) -> Listing:
-        return read_manifest(self.manifest, self._folder()) if self.manifest else list_tree(self._folder())
+        if self.manifest is None:
+            return list_tree(self._folder())
+        return read_manifest(self.manifest, self._folder(), label_sets=self.label_separator is not None)
 
     def _read(self) -> Samples:
         listing = self._list()
@@ -73,15 +83,21 @@ class DomainFolderDataModule(SplitDataModule):
             raise unreadable_error(failures, "set skip_unreadable to true")
         kept = [i for i in range(len(paths)) if i not in unreadable]
         domain_names, domains = index_names([listing.domains[i] for i in kept])
-        class_names, targets = index_names([listing.labels[i] for i in kept])
-        domain_keys, class_keys = [name_key(name) for name in domain_names], [name_key(name) for name in class_names]
+        cells, problems = [listing.labels[i] for i in kept], listing.problems
+        if self.label_separator is None:
+            names, targets = index_names(cells)
+            problems += note_on_separators(names)
+            label_keys = [name_key(cell) for cell in cells]
+        else:
+            names, targets = label_sets(cells, self.label_separator)
+            label_keys = [";".join(name_key(names[i]) for i in np.flatnonzero(row)) for row in targets]
         keys = fingerprints(
-            f"{domain_keys[domain]}/{class_keys[target]}/{name_key(paths[i].rpartition('/')[2].rpartition('.')[0])}"
-            for i, domain, target in zip(kept, domains.tolist(), targets.tolist(), strict=True)
+            f"{name_key(domain_names[domain])}/{label}/{name_key(paths[i].rpartition('/')[2].rpartition('.')[0])}"
+            for i, domain, label in zip(kept, domains.tolist(), label_keys, strict=True)
         )
         return Samples(
             domain_names,
-            class_names,
+            None if self.label_separator else names,
             domains,
             targets,
             pixels.only(np.array(kept)) if failures else pixels,
@@ -89,7 +105,8 @@ class DomainFolderDataModule(SplitDataModule):
             contents[kept],
             fingerprints(name_key(listing.groups[i]) or f"\0{i}" for i in kept) if listing.groups else None,
             np.array(listing.splits)[kept] if listing.splits else None,
-            listing.problems + [f"Skipped {path}: {reason}." for path, reason in failures.items()],
+            problems + [f"Skipped {path}: {reason}." for path, reason in failures.items()],
+            label_names=names if self.label_separator else None,
         )
 
     def _describe_inputs(self) -> dict[str, Any]:

@@ -1,11 +1,13 @@
 """Turn a table's columns into network inputs.
 
 An encoding is a list of builtins, one entry per column, so that it can travel in a checkpoint:
-`{"name", "mean", "std"}` for numbers and `{"name", "categories"}` for the rest.
+`{"name", "mean", "std"}` for numbers and `{"name", "categories"}` for the rest. Where a column had too many
+categories to keep, `"rare"` counts those left out.
 """
 
 import logging
 import re
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -21,6 +23,8 @@ from datamodules.tables.delimited import Table, is_number, read_table
 Encoding = list[dict[str, Any]]
 Values = dict[str, np.ndarray]
 MAX_CATEGORIES = 1000
+KEPT_CATEGORIES = 255  # of a column that has more than MAX_CATEGORIES
+QUANTILES = 33
 _ROWS_PER_CHUNK = 1024
 _DATE = re.compile(r"[0-9]{1,4}[-/. ]\w{1,9}[-/. ][0-9]{1,4}([ T].*)?|\w{3,9}\.? [0-9]{1,2},? [0-9]{4}")
 _DECORATED = re.compile(r"[(]?[-+<>~]?\s?[$€£¥']?\s?[-+]?[0-9][0-9.,\s]*([%$€£¥)-]|\s[A-Za-z]{1,3})?")
@@ -29,6 +33,8 @@ _ABSENT = MISSING - {"none"}  # which is an ordinary category
 
 def holds_numbers(table: Table, name: str) -> bool:
     """Whether a column is meant as numbers. One that is mostly so is, and `Table.numbers` then names its bad cell."""
+    if table.plain_numbers(name) is not None:
+        return True
     cells = [cell for cell in table.text(name, allow_empty=True) if cell.casefold() not in MISSING]
     numeric = {cell: is_number(cell) or bool(_DECORATED.fullmatch(cell)) for cell in set(cells)}
     return 2 * sum(numeric[cell] for cell in cells) > len(cells)
@@ -40,14 +46,14 @@ def read_values(table: Table, name: str, numeric: bool, decimal: str | None) -> 
         return table.numbers(name, decimal, allow_missing=True)
     cells = table.text(name, allow_empty=True)
     keys = {cell: "" if cell.casefold() in _ABSENT else name_key(cell) for cell in set(cells)}
-    return np.array([keys[cell] for cell in cells])
+    return np.array([keys[cell] for cell in cells], dtype=object)
 
 
 def read_feature(table: Table, name: str, decimal: str | None) -> np.ndarray:
     """Read a column whose kind was not stated, refusing those that are neither numbers nor categories."""
-    cells = table.text(name, allow_empty=True)
     remedy = "List the column under ignore or categorical"
-    if 2 * sum(bool(_DATE.fullmatch(cell)) and not is_number(cell) for cell in cells) > len(cells):
+    texts = Counter(table.text(name, allow_empty=True) if table.plain_numbers(name) is None else [])
+    if 2 * sum(count for cell, count in texts.items() if _DATE.fullmatch(cell) and not is_number(cell)) > texts.total():
         raise DataError(f"{table.path}: {name!r} holds dates. {remedy}, or turn it into numbers.")
     numeric = holds_numbers(table, name)
     try:
@@ -68,23 +74,40 @@ def fit_encoding(values: Values, rows: np.ndarray) -> Encoding:
             mean, std = (known.mean(), known.std()) if len(known) else (0, 0)
             encoding.append({"name": name, "mean": float(mean), "std": float(std) if std > 1e-7 * abs(mean) else 1.0})
         else:
-            categories = index_names(column[rows].tolist())[0]
-            if len(categories) > MAX_CATEGORIES:
-                raise DataError(f"{name!r} has over {MAX_CATEGORIES:,} categories. List it under ignore.")
+            categories, indices = index_names(column[rows].tolist())
             encoding.append({"name": name, "categories": categories})
+            if len(categories) > MAX_CATEGORIES:
+                kept = np.sort(np.argsort(-np.bincount(indices), kind="stable")[:KEPT_CATEGORIES])
+                encoding[-1] |= {"categories": [categories[i] for i in kept], "rare": len(categories) - len(kept)}
     return encoding
 
 
 def encode(values: Values, encoding: Encoding) -> np.ndarray:
     """Lay out numbers as they are, the mean where missing, and categories one-hot, all zero where unseen."""
-    blocks = []
-    for column in encoding:
-        cells = values[column["name"]][:, None]
+    starts = np.cumsum([0, *(len(column.get("categories", [None])) for column in encoding)])
+    inputs = np.zeros((len(values[encoding[0]["name"]]), starts[-1]), dtype=np.float32)
+    for column, start in zip(encoding, starts, strict=False):
+        cells = values[column["name"]]
         if "categories" in column:
-            blocks.append(cells == np.array(column["categories"]))
+            place = {category: i for i, category in enumerate(column["categories"])}
+            places = np.array([place.get(cell, -1) for cell in cells])
+            inputs[places >= 0, start + places[places >= 0]] = 1
         else:
-            blocks.append(np.where(np.isnan(cells), column["mean"], cells))
-    return np.concatenate(blocks, axis=1, dtype=np.float32)
+            inputs[:, start] = np.where(np.isnan(cells), column["mean"], cells)
+    return inputs
+
+
+def quantiles(values: Values, encoding: Encoding, rows: np.ndarray) -> list[list[float] | None]:
+    """For every encoded input, evenly spaced quantiles of its known values in the given rows. None for one-hot ones."""
+    found: list[list[float] | None] = []
+    for column in encoding:
+        if "categories" in column:
+            found += [None] * len(column["categories"])
+        else:
+            cells = values[column["name"]][rows]
+            known = np.sort(cells[~np.isnan(cells)])  # quicker than the partitions that np.quantile makes
+            found.append(np.quantile(known if len(known) else [column["mean"]], np.linspace(0, 1, QUANTILES)).tolist())
+    return found
 
 
 def read_rows(path: Path, spec: dict[str, Any], decimal: str | None, text_encoding: str | None) -> Chunks:
@@ -95,7 +118,8 @@ def read_rows(path: Path, spec: dict[str, Any], decimal: str | None, text_encodi
     values = {column["name"]: read_values(table, column["name"], "mean" in column, decimal) for column in encoding}
     for column in encoding:
         if "categories" in column and (new := sorted(set(values[column["name"]]) - set(column["categories"]))):
-            logging.getLogger(__name__).warning("%r has %s, which training never saw.", column["name"], some(new))
+            seen = "saw too rarely or never" if "rare" in column else "never saw"
+            logging.getLogger(__name__).warning("%r has %s, which training %s.", column["name"], some(new), seen)
     inputs = torch.from_numpy(encode(values, encoding))
     domains = table.text(spec["domain_column"], allow_empty=True) if spec["domain_column"] in table else None
     for start in range(0, len(inputs), _ROWS_PER_CHUNK):

@@ -1,6 +1,7 @@
 """Read CSV files as spreadsheets and people really write them."""
 
 import codecs
+import contextlib
 import csv
 import functools
 import io
@@ -8,13 +9,14 @@ import itertools
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
 from datamodules.errors import DataError, some
 from datamodules.names import MISSING, name_key
+from datamodules.samples import FREE, STAGE_NAMES
 
 MAX_BYTES = 2**30
 _TOTALS = ("total", "totals", "grand total")
@@ -29,6 +31,7 @@ def _number_pattern(decimal: str, thousands: str) -> re.Pattern[str]:
     )
 
 
+_PLAIN_CHARACTERS = re.compile(r"[-+0-9.eE]+")
 _NUMBER = {".": _number_pattern(".", ","), ",": _number_pattern(",", ".")}
 
 
@@ -53,6 +56,7 @@ class Table:
     lines: list[int]
     delimiter: str
     usual_decimal: str | None = None  # for numbers that nothing else in the file settles
+    _plain: dict[str, np.ndarray | None] = field(default_factory=dict, repr=False)
 
     @functools.cached_property
     def _positions(self) -> dict[str, int]:
@@ -62,9 +66,13 @@ class Table:
     def decimal_mark(self) -> str | None:
         """The decimal mark, if the cells that fit only one all fit the same."""
         marks = set()
-        for cell in {cell for cells in self.rows for cell in cells if "." in cell or "," in cell}:
-            if len(fitting := [mark for mark, pattern in _NUMBER.items() if pattern.fullmatch(cell)]) == 1:
-                marks.add(fitting[0])
+        for name in self.columns:
+            if self.plain_numbers(name) is not None:
+                marks |= {"."} if any("." in cell for cell in self.text(name, allow_empty=True)) else set()
+                continue
+            for cell in {cell for cell in self.text(name, allow_empty=True) if "." in cell or "," in cell}:
+                if len(fitting := [mark for mark, pattern in _NUMBER.items() if pattern.fullmatch(cell)]) == 1:
+                    marks.add(fitting[0])
         return marks.pop() if len(marks) == 1 else None
 
     def __contains__(self, name: str) -> bool:
@@ -84,8 +92,41 @@ class Table:
             raise self.error(cells.index(""), f"{name!r} is empty. Fill it in or remove the row.")
         return cells
 
+    def stages(self, name: str) -> list[int]:
+        """Read a column of train, val and test as indices into STAGES. If it is empty throughout, all are FREE."""
+        cells = self.text(name, allow_empty=True)
+        for row, cell in enumerate(cells):
+            if cell and cell.casefold() not in STAGE_NAMES:
+                raise self.error(row, f"the split {cell!r} is unknown. Write train, val or test.")
+        if "" in cells and any(cells):
+            raise self.error(cells.index(""), "the split is empty here and stated elsewhere. Fill it in.")
+        return [STAGE_NAMES.get(cell.casefold(), FREE) for cell in cells]
+
+    def plain_numbers(self, name: str) -> np.ndarray | None:
+        """The quick way to read a column, if its numbers are spelt as Python spells them and can mean nothing else."""
+        if name not in self._plain:
+            cells, self._plain[name] = self.text(name, allow_empty=True), None
+            known = [cell.casefold() not in MISSING for cell in cells]
+            cells = list(itertools.compress(cells, known))
+            text = "".join(cells)
+            if _PLAIN_CHARACTERS.fullmatch(text) and not ("." in text and all(map(_NUMBER[","].fullmatch, cells))):
+                with contextlib.suppress(ValueError):
+                    values = np.full(len(known), np.nan)
+                    values[np.array(known)] = list(map(float, cells))
+                    self._plain[name] = values
+        return self._plain[name]
+
     def numbers(self, name: str, decimal: str | None = None, allow_missing: bool = False) -> np.ndarray:
         """Return a column as float64, NaN where missing. Unless given, the decimal mark is read off the cells."""
+        values = None if decimal == "," else self.plain_numbers(name)
+        if values is None or (not allow_missing and np.isnan(values).any()):
+            values = self._numbers_of_any_spelling(name, decimal, allow_missing)
+        if (huge := np.abs(values) > np.finfo(np.float32).max).any():
+            cell = self.text(name, allow_empty=True)[row := int(huge.argmax())]
+            raise self.error(row, f"{cell!r} in {name!r} is too large. Rescale it.")
+        return values
+
+    def _numbers_of_any_spelling(self, name: str, decimal: str | None, allow_missing: bool) -> np.ndarray:
         cells = self.text(name, allow_empty=allow_missing)
         distinct = [cell for cell in dict.fromkeys(cells) if not (allow_missing and cell.casefold() in MISSING)]
         readings = {mark: {cell: _to_float(cell, mark) for cell in distinct} for mark in decimal or ".,"}
@@ -97,14 +138,11 @@ class Table:
         mark = whole[0]
         if len(whole) == 2 and readings["."] != readings[","]:
             cell = next(cell for cell in distinct if readings["."][cell] != readings[","][cell])
-            mark = self._settle(cell, name, cells.index(cell))
-        values = np.array([readings[mark].get(cell, np.nan) for cell in cells], dtype=np.float64)
-        if (huge := np.abs(values) > np.finfo(np.float32).max).any():
-            raise self.error(int(huge.argmax()), f"{cells[huge.argmax()]!r} in {name!r} is too large. Rescale it.")
-        return values
+            mark = self._decimal_mark_for(cell, name, cells.index(cell))
+        return np.array([readings[mark].get(cell, np.nan) for cell in cells], dtype=np.float64)
 
-    def _settle(self, cell: str, name: str, row: int) -> str:
-        """Settle a cell such as 1,234 by the numbers in the other columns."""
+    def _decimal_mark_for(self, cell: str, name: str, row: int) -> str:
+        """Decide the decimal mark of a cell such as 1,234 from the numbers in the other columns."""
         if mark := self.decimal_mark or self.usual_decimal:
             return mark
         if "." in cell and self.delimiter != ";":

@@ -1,21 +1,27 @@
 """A CSV file with a domain column, a target column and features."""
 
-import functools
+import contextlib
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from datamodules.base import SplitDataModule
-from datamodules.errors import DataError
-from datamodules.names import MISSING, index_names, name_key
-from datamodules.samples import Samples, fingerprints
+from datamodules.errors import DataError, some
+from datamodules.names import index_names, name_key
+from datamodules.samples import STAGE_NAMES, Samples, fingerprints, target_kind
 from datamodules.tables import columns
 from datamodules.tables.delimited import Table, read_table
+from datamodules.tables.targets import read_label, read_target
 
-_MOST_NUMBERED_CLASSES = 20
+
+class _Features(NamedTuple):
+    """A table's parsed feature columns, and the decimal mark that it was found to use."""
+
+    values: columns.Values
+    decimal: str | None
 
 
 class TableDataModule(SplitDataModule):
@@ -24,129 +30,170 @@ class TableDataModule(SplitDataModule):
     Args:
         root: The CSV file.
         domain: The column that names each row's domain.
-        target: The column to predict.
+        target: The column to predict, or a list of yes/no columns to predict together as a label set.
         task: By default read off the target, and asked for where whole numbers could mean either.
         group: A column whose rows stay on one side of the split when equal, such as a patient's number.
         ignore: Columns that are no features.
         categorical: Columns that hold categories although they look like numbers, dates or identifiers.
         decimal: The decimal mark, for files that leave it ambiguous.
         encoding: The text encoding, if it is neither Unicode nor Windows-1252.
+        split: A column that says train, val or test for each row, in place of a drawn split.
     """
 
     def __init__(
         self,
         root: str | Path | None = None,
         domain: str = "domain",
-        target: str = "target",
+        target: str | list[str] = "target",
         task: Literal["classification", "regression"] | None = None,
         group: str | None = None,
         ignore: Sequence[str] = (),
         categorical: Sequence[str] = (),
         decimal: Literal[".", ","] | None = None,
         encoding: str | None = None,
+        split: str | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         if task not in (None, "classification", "regression"):
             raise DataError(f"task is {task!r}. Give classification or regression.")
-        if name_key(domain) == name_key(target):
-            raise DataError(f"domain and target are both {target!r}. Name two columns.")
+        self._target = [target] if isinstance(target, str) else [str(name) for name in target]
+        self._labels = None if isinstance(target, str) else self._target
+        if not self._target or len(set(map(name_key, self._target))) < len(self._target):
+            raise DataError(f"target is {target!r}. Name a column, or a list of distinct columns.")
+        if self._labels and task == "regression":
+            raise DataError("target is a list, which means a label set, and task is regression. Name one column.")
+        if name_key(domain) in map(name_key, self._target):
+            raise DataError(f"domain and target are both {domain!r}. Name two columns.")
+        if split and name_key(split) in map(name_key, [domain, *self._target]):
+            raise DataError(f"split is {split!r}, which is the domain or a target. Name a column of its own.")
         self.root = self._absolute("root", root)
-        self._domain, self._target, self._task, self._group = domain, target, task, group
+        self._domain, self._task, self._group, self._split = domain, task, group, split
         self._ignore, self._categorical, self._decimal, self._text_encoding = ignore, categorical, decimal, encoding
-        self._values: columns.Values = {}
+        self._read_for_model: Samples | None = None
+        self._encoded: tuple[_Features, columns.Encoding, np.ndarray] | None = None
 
-    def _read(self) -> Samples:
+    def _read(self, spec: dict[str, Any] | None = None) -> Samples:
+        """Read the table. A model's `spec` says what kind each column is; without one, the cells do."""
         if self.root is None:
             raise DataError("No table was named. Set root to the CSV file.")
-        special = [self._domain, self._target, *([self._group] if self._group else []), *self._ignore]
-        table = read_table(self.root, [*special, *self._categorical], self._text_encoding)
-        for name in sorted(table.columns, key=name_key):
-            if name_key(name) in map(name_key, special):
-                continue
-            if name_key(name) in map(name_key, self._categorical):
-                self._values[name_key(name)] = columns.read_values(table, name, False, None)
-            else:
-                self._values[name_key(name)] = columns.read_feature(table, name, self._decimal)
-        if not self._values:
+        needed, others = [self._domain, *self._target], [*filter(None, (self._group, self._split)), *self._ignore]
+        table = read_table(self.root, needed if spec else needed + others + [*self._categorical], self._text_encoding)
+        table.usual_decimal = spec.get("decimal") if spec else None
+        values = self._read_features(table, set(map(name_key, needed + others)), spec)
+        domain_cells = table.text(self._domain)
+        domain_names, domains = index_names(domain_cells)
+        classes, targets, answers = self._read_targets(table, spec)
+        rows = zip(map(name_key, domain_cells), answers, *(cells.tolist() for cells in values.values()), strict=True)
+        keys = fingerprints(_numbered_copies(map(repr, rows)))
+        features = _Features(values, self._decimal or table.decimal_mark or table.usual_decimal)
+        samples = Samples(domain_names, classes, domains, targets, features, keys, keys, label_names=self._labels)
+        samples.problems = list(_notes(values))
+        if self._group and self._group in table:
+            samples.groups = fingerprints(map(name_key, table.text(self._group)))
+        if self._split and self._split in table:
+            samples.stages = np.array(table.stages(self._split))
+        elif self._split:
+            samples.problems.append(f"There is no column {self._split!r}, so this table states no split.")
+        return samples
+
+    def _read_features(self, table: Table, skipped: set[str], spec: dict[str, Any] | None) -> columns.Values:
+        names = {name_key(name): name for name in sorted(table.columns, key=name_key) if name_key(name) not in skipped}
+        if spec is None:
+            numeric = dict.fromkeys(map(name_key, self._categorical), False)
+        else:
+            numeric = _numeric(spec)
+            if differing := sorted(names.keys() ^ numeric.keys()):
+                raise DataError(
+                    f"The column {some(differing)} is new or gone, compared with the model's training table. Give a "
+                    "table with the same features, or list a new column under ignore."
+                )
+        if not names:
             raise DataError(f"{self.root} has no column left as a feature. Add one, or shorten ignore.")
-        self._decimal_found = self._decimal or table.decimal_mark
-        domain_names, domains = index_names(table.text(self._domain))
-        class_names, targets = self._targets(table)
-        labels = [name_key(class_names[label]) for label in targets] if class_names else targets[:, 0].tolist()
-        cells = (values.tolist() for values in self._values.values())
-        seen: Counter[str] = Counter()
-        names = []
-        for row in map(repr, zip(map(name_key, table.text(self._domain)), labels, *cells, strict=True)):
-            seen[row] += 1  # equal rows can be different people, so each keeps an identity of its own
-            names.append(f"{row} {seen[row]}")
-        keys, groups = fingerprints(names), None
-        if self._group:
-            groups = fingerprints(map(name_key, table.text(self._group)))
-        problems = [
-            f"{name!r} is missing in {count} rows, which get the training mean."
-            for name, values in self._values.items()
-            if values.dtype.kind == "f" and (count := np.isnan(values).sum())
-        ]
-        problems += [
-            f"{name!r} numbers the rows, and is used as a feature. If it is an identifier, list it under ignore."
-            for name, values in self._values.items()
-            if values.dtype.kind == "f" and len(values) > 10 and (np.diff(np.sort(values)) == 1).all()
-        ]
-        return Samples(domain_names, class_names, domains, targets, None, keys, keys, groups, problems=problems)
-
-    def _targets(self, table: Table) -> tuple[list[str] | None, np.ndarray]:
-        cells = table.text(self._target)
-        for row, cell in enumerate(cells):
-            if cell.casefold() in MISSING - {"none", "-"}:
-                raise table.error(row, f"the target is {cell!r}, which means missing. Remove the row.")
-        if self._task != "regression" and not columns.holds_numbers(table, self._target):
-            return index_names(cells)
-        try:
-            values = table.numbers(self._target, self._decimal)
-        except DataError:
-            if self._task == "classification":
-                return index_names(cells)
-            raise
-        distinct, whole = len(np.unique(values)), bool((values == np.round(values)).all())
-        if self._task is None and whole and 2 < distinct <= _MOST_NUMBERED_CLASSES:
-            raise DataError(
-                f"{table.path}: {self._target!r} holds {distinct} different whole numbers, which may be classes or "
-                "amounts. Set task to classification or regression."
-            )
-        if self._task == "classification" or (self._task is None and distinct <= 2):
-            return index_names([f"{value:.15g}" for value in values])
-        return None, values.astype(np.float32)[:, None]
-
-    @functools.cached_property
-    def _encoding(self) -> columns.Encoding:
-        return columns.fit_encoding(self._values, np.concatenate(self._members("train")))
-
-    @functools.cached_property
-    def _inputs(self) -> np.ndarray:
-        encoding = self._encoding  # reads the table, if nothing has yet
-        return columns.encode(self._values, encoding)
-
-    def _describe_inputs(self) -> dict[str, Any]:
-        return super()._describe_inputs() | {
-            "input_kind": "table",
-            "input_mean": columns.scaling(self._encoding, "mean", 0.0),
-            "input_std": columns.scaling(self._encoding, "std", 1.0),
-            "columns": self._encoding,
-            "domain_column": self._domain,
-            "decimal": self._decimal_found,
+        return {
+            key: columns.read_values(table, name, numeric[key], self._decimal)
+            if key in numeric
+            else columns.read_feature(table, name, self._decimal)
+            for key, name in names.items()
         }
 
-    def adopt(self, spec: dict[str, Any]) -> None:
-        """Encode the rows as the table was encoded on which a model was trained."""
-        own, other = self.spec["columns"], spec.get("columns", [])
-        if own == other:
-            return
-        kinds = [[(column["name"], "mean" in column) for column in encoding] for encoding in (own, other)]
-        if differing := set(kinds[0]) ^ set(kinds[1]):
-            raise DataError(
-                f"The column {min(differing)[0]!r} is new, gone or of another kind than in the model's training "
-                "table. Give a table with the same features."
-            )
-        self._encoding, self._inputs = other, columns.encode(self._values, other)
-        self.spec.update(self._describe_inputs())
+    def _read_targets(self, table: Table, spec: dict[str, Any] | None) -> tuple[list[str] | None, np.ndarray, list]:
+        """The classes, the targets, and each row's target as it goes into the row's fingerprint."""
+        if self._labels:
+            targets = np.column_stack([read_label(table, name) for name in self._labels])
+            return None, targets, targets[:, np.argsort([name_key(name) for name in self._labels])].tolist()
+        known = (spec or {}).get("classes") or []
+        task = self._task if spec is None else "classification" if known else "regression"
+        if spec and spec.get("labels"):
+            raise DataError(f"The model predicts the labels {some(spec['labels'])}. Give a list of them as target.")
+        classes, targets = read_target(table, self._target[0], task, self._decimal, known)
+        return classes, targets, [name_key(classes[i]) for i in targets.tolist()] if classes else targets[:, 0].tolist()
+
+    def _read_for(self, spec: dict[str, Any]) -> Samples:
+        if "columns" not in spec:
+            raise DataError("The model was not trained on a table. Give it data of the kind that it was trained on.")
+        with contextlib.suppress(DataError):  # a few rows may be readable only with the model's help
+            for samples in (self._read_for_model, self._source):
+                if samples is not None and _was_read_as(samples, spec):
+                    return samples
+        self._read_for_model = self._read(spec)
+        self.__dict__.setdefault("_source", self._read_for_model)
+        return self._read_for_model
+
+    @property
+    def _inputs(self) -> np.ndarray:
+        features, encoding = self._samples.inputs, self.spec["columns"]
+        if self._encoded is None or self._encoded[0] is not features or self._encoded[1] != encoding:
+            self._encoded = (features, encoding, columns.encode(features.values, encoding))
+        return self._encoded[2]
+
+    def _describe_inputs(self) -> dict[str, Any]:
+        (values, decimal), rows, model = self._samples.inputs, self._members("train")[0], self._model_spec or {}
+        encoding = model.get("columns") or columns.fit_encoding(values, rows)
+        means = columns.scaling(encoding, "mean", 0.0)
+        return {
+            "input_shape": [len(means)],
+            "input_kind": "table",
+            "input_mean": means,
+            "input_std": columns.scaling(encoding, "std", 1.0),
+            "input_quantiles": model.get("input_quantiles") or columns.quantiles(values, encoding, rows),
+            "columns": encoding,
+            "domain_column": self._domain,
+            "decimal": decimal,
+        }
+
+
+def _numeric(spec: dict[str, Any]) -> dict[str, bool]:
+    """Whether each of a model's columns holds numbers."""
+    return {column["name"]: "mean" in column for column in spec["columns"]}
+
+
+def _was_read_as(samples: Samples, spec: dict[str, Any]) -> bool:
+    """Whether reading the table again for this model would change nothing."""
+    values, decimal = samples.inputs
+    return (
+        {name: cells.dtype.kind == "f" for name, cells in values.items()} == _numeric(spec)
+        and samples.kind == target_kind(spec)
+        and set(map(name_key, samples.class_names or [])) <= set(map(name_key, spec.get("classes") or []))
+        and (decimal is not None or spec.get("decimal") != ",")
+    )
+
+
+def _numbered_copies(rows: Iterator[str]) -> Iterator[str]:
+    """Equal rows can be different people, so each keeps an identity of its own."""
+    seen: Counter[str] = Counter()
+    for row in rows:
+        seen[row] += 1
+        yield f"{row} {seen[row]}"
+
+
+def _notes(values: columns.Values) -> Iterator[str]:
+    numbers = {name: cells for name, cells in values.items() if cells.dtype.kind == "f"}
+    for name, cells in numbers.items():
+        if count := np.isnan(cells).sum():
+            yield f"{name!r} is missing in {count} rows, which get the training mean."
+    for name, cells in values.items():
+        if name in numbers and len(cells) > 10 and (np.diff(np.sort(cells)) == 1).all():
+            yield f"{name!r} numbers the rows, and is used as a feature. If it is an identifier, list it under ignore."
+        if name not in numbers and len(set(cells)) > 1 and set(cells) <= STAGE_NAMES.keys():
+            yield f"{name!r} holds words such as train and test, and is used as a feature. To split by it, set split."

@@ -81,14 +81,14 @@ def test_a_further_domain_does_not_move_the_others():
 
 
 def members_of(sizes):
-    return np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1])
+    return np.arange(sum(sizes)), np.array(sizes)
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3])
 @pytest.mark.parametrize("sizes", [(50, 13, 1), (7, 7), (100, 2, 31, 5)])
 def test_an_epoch_weights_every_sample_of_a_domain_alike_on_any_number_of_ranks(sizes, ranks):
     def weights_by_step(ranks):
-        samplers = [StepSampler(members_of(sizes), 16, True, 5, rank, ranks) for rank in range(ranks)]
+        samplers = [StepSampler(*members_of(sizes), 16, True, 5, rank, ranks) for rank in range(ranks)]
         table = np.zeros((len(samplers[0]), sum(sizes)))
         for sampler in samplers:
             for row, step in zip(table, sampler, strict=True):
@@ -109,14 +109,14 @@ def test_an_epoch_weights_every_sample_of_a_domain_alike_on_any_number_of_ranks(
 def test_evaluation_counts_each_sample_once(ranks):
     counts = np.zeros(11)
     for rank in range(ranks):
-        for step in StepSampler(members_of((0, 10, 1)), 4, False, 0, rank, ranks):
+        for step in StepSampler(*members_of((0, 10, 1)), 4, False, 0, rank, ranks):
             assert len(step.indices)
             np.add.at(counts, step.indices, step.weights)
     assert counts.tolist() == [1] * 11
 
 
 def test_epochs_differ():
-    sampler = StepSampler(members_of((20, 20)), 8, True)
+    sampler = StepSampler(*members_of((20, 20)), 8, True)
     first = next(iter(sampler)).indices
     sampler.set_epoch(1)
     assert not np.array_equal(first, next(iter(sampler)).indices)

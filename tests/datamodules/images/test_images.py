@@ -14,7 +14,7 @@ from PIL import Image
 from datamodules import DataError, DomainFolderDataModule
 from datamodules.images.decoding import decode_image
 from datamodules.images.transforms import shift_and_flip
-from tests.helpers import picture
+from tests.helpers import image_tree, picture
 
 
 def served(root, **options):
@@ -202,3 +202,27 @@ def test_inputs_kept_on_the_device_give_the_same_batches(tree, monkeypatch):
     monkeypatch.setattr(DomainFolderDataModule, "_room_on", staticmethod(lambda device: 1e9))
     assert "inputs" not in next(iter(DomainFolderDataModule(tree).train_dataloader()))
     assert served(tree, augment=True) == streamed
+
+
+@pytest.mark.parametrize("other_domains", [("amazon", "webcam"), ("amazon", "photo", "webcam")])
+def test_a_root_that_holds_two_data_sets_is_too_high(tmp_path, other_domains):
+    image_tree(tmp_path / "all" / "pets", count=2)
+    image_tree(tmp_path / "all" / "office", other_domains, ("desk", "pen"), 2)
+    with pytest.raises(DataError, match="too high: 'office', 'pets'"):
+        served("all")
+
+
+@pytest.mark.parametrize(
+    ("classes", "inner"),
+    [
+        ({"art": ("cat", "dog"), "photo": ("cat", "dog", "fox")}, lambda label: ("day", "night")),
+        ({"art": ("cat", "dog"), "photo": ("eel", "fox")}, lambda label: (f"{label}_1", f"{label}_2")),
+        ({"art": ("cat", "dog"), "photo": ("eel", "fox")}, lambda label: ("images",)),
+    ],
+)
+def test_class_folders_may_have_folders_inside(tmp_path, classes, inner):
+    for domain, labels in classes.items():
+        for label in labels:
+            image_tree(tmp_path / "all" / domain, [label], inner(label), 2)
+    spec = served("all")[0]
+    assert spec["domains"] == ["art", "photo"] and spec["classes"] == sorted({*classes["art"], *classes["photo"]})

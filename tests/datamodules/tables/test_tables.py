@@ -6,7 +6,9 @@ import pytest
 import torch
 
 from datamodules import DataError, TableDataModule
+from datamodules.tables.delimited import Table
 from datamodules.unlabelled import read_inputs
+from tests.datamodules.helpers import csv_data, gathered
 from tests.helpers import write_table
 
 
@@ -130,3 +132,71 @@ def test_names_that_differ_only_in_punctuation_are_pointed_out():
     Path("t.csv").write_text("site,kind,price\nSt. Ann,low,1.5\nSt Ann,low.,2.5\nSt Ann,high,3.5\n")
     first, second, *_ = table(ignore=[]).summary()["problems"]
     assert "'St. Ann'" in first and "'low.'" in second
+
+
+def with_split(stage, heading=",part"):
+    return f"site,x,y{heading}\n" + "".join(f"a,{i * i},{i}.5{stage(i)}\n" for i in range(25))
+
+
+def test_a_column_states_the_split_and_is_no_feature_and_no_part_of_the_fingerprints():
+    data = csv_data(with_split(lambda i: ",Test" if i < 5 else ",train"), split="part")
+    assert sorted(gathered(data.test_dataloader(), "inputs")) == [[0], [1], [4], [9], [16]]
+    assert data.summary()["domains"] == {"a": {"train": 18, "val": 2, "test": 5}}
+    plain = csv_data(with_split(lambda i: "", ""), "plain.csv")
+    for each in (data, plain):
+        each.use_all_for("test")
+    assert torch.equal(data.sample_ids("test"), plain.sample_ids("test"))
+
+
+@pytest.mark.parametrize(("cell", "message"), [("holdout", "line 5: the split 'holdout'"), ("", "line 5: .* empty")])
+def test_a_faulty_split_column_is_refused(cell, message):
+    with pytest.raises(DataError, match=message):
+        csv_data(with_split(lambda i: f",{cell}" if i == 3 else ",train"), split="part").summary()
+
+
+def test_a_split_column_that_is_used_as_a_feature_gets_a_note():
+    assert "set split" in csv_data(with_split(lambda i: ",test" if i < 5 else ",train")).summary()["problems"][0]
+
+
+def test_quantiles_are_those_of_the_known_training_values():
+    rows = "".join(f"a,{'pq'[i % 2]},{2 * i},{i}.5,train\n" for i in range(33))
+    data = csv_data(f"site,kind,x,y,part\n{rows}a,p,,1,train\na,p,999,1,test\n", split="part", val_fraction=0)
+    assert data.spec["input_quantiles"] == [None, None, list(range(0, 65, 2))]
+
+
+@pytest.mark.parametrize(("levels", "kept"), [(1000, 1000), (1001, 255)])
+def test_of_very_many_categories_the_commonest_are_kept(levels, kept):
+    codes = [*range(levels), 900, 900]
+    rows = "".join(f"a,{code},{i}.5\n" for i, code in enumerate(codes))
+    data = csv_data(f"site,code,y\n{rows}", categorical=["code"], test_fraction=0, val_fraction=0)
+    categories = data.spec["columns"][0]["categories"]
+    assert len(categories) == kept and "900" in categories
+    inputs = np.array(gathered(data.constraint_dataloader(), "inputs"))
+    assert inputs.sum() == kept + 2 and inputs[:, categories.index("900")].sum() == 3
+    assert any("255 commonest" in note for note in data.summary()["problems"]) == (kept < levels)
+
+
+@pytest.mark.parametrize(
+    ("cells", "other", "expected"),
+    [
+        (["1.5", "-.25", "+3.", "1E-2", "NA", "-"], "1", [1.5, -0.25, 3, 0.01, np.nan, np.nan]),
+        (["1.234", "12"], "0,5", [1234, 12]),
+        (["1.234", "12"], "0.5", [1.234, 12]),
+        (["1.234.567", "1"], "1", [1234567, 1]),
+    ],
+)
+def test_plain_numbers_and_those_that_only_look_so(cells, other, expected):
+    parsed = Table(Path("t.csv"), ["x", "z"], [[cell, other] for cell in cells], list(range(len(cells))), ";")
+    np.testing.assert_array_equal(parsed.numbers("x", allow_missing=True), expected)
+
+
+@pytest.mark.parametrize("cell", ["1_000", "inf", "1-2", "1e999"])
+def test_what_only_python_takes_for_a_number_is_refused(cell):
+    with pytest.raises(DataError, match="line 3"):
+        Table(Path("t.csv"), ["x"], [["1.5"], [cell]], [2, 3], ",").numbers("x")
+
+
+def test_notes_stay_few_with_many_domains():
+    rows = "".join(f"s{mark}{i},{i % 7},{'pq'[i % 2]}\n" for i in range(200) for mark in ("", "-"))
+    problems = csv_data(f"site,x,y\n{rows}").summary()["problems"]
+    assert len(problems) == 3 and "199 more pairs" in problems[0] and "400 domains" in problems[1]
