@@ -1,0 +1,28 @@
+"""Any method on one case."""
+
+import time
+
+import numpy as np
+
+from benchmarks.sites.case import Case, keep
+from benchmarks.sites.files import Job, Result
+from benchmarks.sites.ours import Run
+from benchmarks.sites.peers import PEERS
+
+
+def evaluate(job: Job, case: Case) -> tuple[Result, np.ndarray]:
+    """The result, and the predictions for the test rows. `cpu_seconds` covers tuning, training and predicting."""
+    keep(case.rows, job.case_file())
+    if job.method in PEERS:
+        start = time.process_time()
+        predict, setting, tried = PEERS[job.method].tune(case, job.seconds)
+        fitted = time.process_time()
+        val, test = predict(case.side("val")), predict(case.side("test"))
+        fitting, predicting = fitted - start, time.process_time() - fitted
+        details = {"setting": setting, "settings_tried": tried}
+    else:
+        run = Run(job.run_folder)
+        fitting, details = run.fit(case, job.method), {}
+        val, test, predicting = run.predict_held_out(case)
+    times = {"cpu_seconds": fitting + predicting, "fit_seconds": fitting, "predict_seconds": predicting}
+    return times | details | case.score(val, test), test
