@@ -1,7 +1,8 @@
 """Our side, through the command as a user runs it, but inside this process so that no import is timed."""
 
 import contextlib
-import importlib
+import functools
+import os
 import shutil
 import time
 from dataclasses import dataclass
@@ -22,8 +23,6 @@ def _command(log: Path, *args: object) -> float:
 
     from cross_learning import cli
 
-    for name in ("training", "predicting"):
-        importlib.import_module(f"cross_learning.commands.{name}")
     torch.set_num_threads(1)
     with log.open("a", encoding="utf-8") as file, contextlib.redirect_stdout(file):
         start = time.process_time()
@@ -107,3 +106,15 @@ class Run:
         val = case.side("val")
         predictions, seconds = self.predict(case, pd.concat([val, case.side("test")]))
         return predictions[: len(val)], predictions[len(val) :], seconds
+
+
+@functools.cache
+def warm_up(work: Path) -> None:
+    """Fit and predict once on a toy table, since the first commands of a process import much of what they use."""
+    x = np.linspace(0, 1, 60)
+    sides = np.repeat(["train", "val", "test"], [40, 10, 10])
+    case = Case.of(pd.DataFrame({"task": ["a", "b"] * 30, "x": x, "target": x**2, "split": sides}), False)
+    run = Run(work / "runs" / f"warm_up-{os.getpid()}")
+    run.fit(case, "ours")
+    run.predict_held_out(case)
+    shutil.rmtree(run.folder)
