@@ -10,7 +10,7 @@ Setting = dict[str, Any]
 def _drawn(**choices: tuple[Any, ...]) -> list[Setting]:
     grid = [dict(zip(choices, values, strict=True)) for values in itertools.product(*choices.values())]
     random.Random(0).shuffle(grid)
-    return grid[:200]
+    return grid[:1000]
 
 
 def _both_encodings(settings: list[Setting]) -> list[Setting]:
@@ -41,6 +41,7 @@ CATBOOST = _both_encodings([{}]) + _drawn(
     one_hot_max_size=(2, 25, 255),
     one_hot=(False,),
 )
+CATBOOST += [setting | {"random_strength": strength} for strength in (3, 0.3, 10) for setting in CATBOOST]
 GPBOOST = _both_encodings([{"num_leaves": leaves, "min_data_in_leaf": 10} for leaves in (4, 32)]) + _drawn(
     num_leaves=(2, 4, 8, 16, 32, 64),
     min_data_in_leaf=(5, 10, 30, 100),
