@@ -23,7 +23,7 @@ from cross_learning import Agnostic, Consensus, FunctionalCrossLearning, Paramet
 from cross_learning.cli.allocator import keep_freed_memory
 from datamodules import DomainFolderDataModule, SyntheticRegressionDataModule
 
-Row = tuple[str, float, float]
+Row = tuple[str, float, float | None]
 CORES = os.cpu_count() or 1
 WHOLE = {"test_fraction": 0, "val_fraction": 0}
 SPAWN = multiprocessing.get_context("spawn")
@@ -31,7 +31,7 @@ functional = partial(FunctionalCrossLearning, EPSILON, warm_start=0)  # a warm s
 
 
 class Benchmark:
-    """Each case yields rows of a description and two measurements."""
+    """Each case yields rows of a description, a measurement, and the one to compare it with, if any."""
 
     def __init__(self, photos: Path, work: Path, repeats: int, scale: float) -> None:
         self.photos, self.work, self.repeats, self.scale = photos, work, repeats, scale
@@ -134,7 +134,7 @@ class Benchmark:
         yield "microseconds per image, 150,000 images / 15,588", many_per_image, per_image
         yield "private MB, 150,000 images / 15,588", many_memory, memory
         yield "private MB, 128 px / 64 px", more_pixels, memory
-        yield "seconds from the imports to the first step on 15,588 cached images / 2", start, 2
+        yield "seconds from the imports to the first step on 15,588 cached images", start, None
 
 
 def _pooled_pixels(input_shape: tuple[int, ...], num_outputs: int) -> torch.nn.Module:
@@ -175,7 +175,8 @@ def main(args: list[str] | None = None) -> None:
     print(f"torch {torch.__version__}, {hardware}\n\n| A / B | A | B | Ratio |\n|---|---|---|---|")
     for case in options.cases:
         for title, first, second in getattr(benchmark, case)():
-            print(f"| {title} | {first:.3g} | {second:.3g} | {first / second:.2f} |", flush=True)
+            compared = "|" if second is None else f"{second:.3g} | {first / second:.2f}"
+            print(f"| {title} | {first:.3g} | {compared} |", flush=True)
 
 
 if __name__ == "__main__":
