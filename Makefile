@@ -1,10 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test lint
+.PHONY: run quick test lint
 
 run: .venv/installed
 	$(BIN)/cross-learning fit --name example-$$$$ && $(BIN)/cross-learning test --name example-$$$$ --ckpt_path last
+
+quick: .venv/installed-dev
+	$(BIN)/pytest -q -n 2 --dist loadgroup -m "not slow"
 
 test: .venv/installed-dev
 	$(BIN)/pytest -q -n 2 --dist loadgroup
