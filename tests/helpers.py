@@ -1,6 +1,8 @@
 """Tiny data, networks and trainers."""
 
+import csv
 import zlib
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -94,3 +96,26 @@ def write_table(path, rows=90, delimiter=",", **text_options):
     text = "".join(delimiter.join(map(str, line)) + "\n" for line in lines)
     path.write_text(text, **{"encoding": "utf-8"} | text_options)
     return path
+
+
+def label_sets(sizes=(30, 20, 16)):
+    """Related domains with three labels, of which a fifth are unknown."""
+    generator, domains = torch.Generator().manual_seed(1), {}
+    for name, (inputs, _) in tensors(sizes).items():
+        labels = (inputs[:, :3] + torch.randn(len(inputs), 3, generator=generator) > 0).float()
+        domains[name] = (inputs, labels.masked_fill(torch.rand(labels.shape, generator=generator) < 0.2, torch.nan))
+    return domains
+
+
+def scored_on(domains, **options):
+    """A datamodule that tests on exactly these samples, and trains and validates on shifted copies of them."""
+    train, val, test = (
+        {name: TensorDataset(inputs + shift, targets) for name, (inputs, targets) in domains.items()}
+        for shift in (0.1, 0.2, 0)
+    )
+    return DomainDataModule(train, val, test, **{"batch_size": 16} | options)
+
+
+def read_rows(path="predictions.csv"):
+    with Path(path).open(encoding="utf-8-sig", newline="") as file:
+        return list(csv.DictReader(file))

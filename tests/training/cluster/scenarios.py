@@ -10,7 +10,7 @@ from lightning.pytorch import Callback
 
 import cross_learning
 from datamodules import DomainFolderDataModule
-from tests.helpers import datamodule, noisy_network, tensors, trainer
+from tests.helpers import datamodule, label_sets, noisy_network, tensors, trainer
 
 MODELS = {
     "functional": ("FunctionalCrossLearning", {"epsilon": 1e-3, "accumulate": 2, "clip": 1.0}),
@@ -20,6 +20,10 @@ MODELS = {
     "agnostic": ("Agnostic", {}),
     "fine_tuning": ("FineTuning", {}),
     "shared_trunk": ("SharedTrunk", {}),
+    "auroc": ("FunctionalCrossLearning", {"epsilon": 1e-3, "metric": "auroc_mean"}),
+    "label_sets": ("FunctionalCrossLearning", {"epsilon": 1e-3, "metric": "average_precision"}),
+    "proximal": ("CrossLearning", {"method": "tests.own_parts.Proximal", "metric": "tests.own_parts.Brier"}),
+    "training_output": ("ParametricCrossLearning", {"epsilon": 0.1, "network": "tests.own_parts.SeveralOutputs"}),
 }
 
 
@@ -59,12 +63,15 @@ def stoppable_fit(model, data, folder, stop=None, **options):
     return 0
 
 
-def uneven_data():
-    return datamodule(tensors((53, 22, 2)), test_fraction=0.2, val_fraction=0.1, batch_size=11)
+def uneven_data(name=""):
+    sizes, options = (53, 22, 2), {"test_fraction": 0.2, "val_fraction": 0.1, "batch_size": 11}
+    if name == "label_sets":
+        return datamodule(label_sets(sizes), labels=["a", "b", "c"], **options)
+    return datamodule(tensors(sizes), **options)
 
 
 def deterministic(name, ranks):
-    model, data, fit = new_model(name), uneven_data(), trainer(3, precision="64-true", **job(ranks))
+    model, data, fit = new_model(name), uneven_data(name), trainer(3, precision="64-true", **job(ranks))
     fit.fit(model, data)
     scores = fit.test(model, data, verbose=False)[0]
     return model.state_dict(), scores, [i for part in fit.predict(model, data) for i in part["indices"].tolist()]

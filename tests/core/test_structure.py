@@ -1,0 +1,111 @@
+"""The direction of imports, and what the public names promise."""
+
+import ast
+import inspect
+import pkgutil
+import sys
+from pathlib import Path
+
+import pytest
+
+import cross_learning
+from cross_learning.moved import MOVED, current_path
+from tests.training.cluster.processes import finish, started
+
+ROOT = Path(__file__).parents[2]
+ABOVE_TRAINING = ("cross_learning.cli", "cross_learning.sweep", "cross_learning.estimators")
+SHARED_OPTIONS = (
+    "optimizer lr weight_decay scheduler clip accumulate weighting collapse_patience compile class_weights metric "
+    "network backbone start_from task_networks target loss"
+)
+
+
+def imports_of(folder):
+    for file in (ROOT / folder).rglob("*.py"):
+        for node in ast.walk(ast.parse(file.read_bytes())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                package = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+                yield from ((file.name, package + alias.name) for alias in node.names)
+
+
+@pytest.mark.parametrize(
+    ("folder", "forbidden"),
+    [
+        ("datamodules", ("cross_learning",)),
+        (
+            "cross_learning/core",
+            ("lightning", "datamodules", "cross_learning.training", "cross_learning.structured", *ABOVE_TRAINING),
+        ),
+        ("cross_learning/training", ("datamodules", "cross_learning.structured", *ABOVE_TRAINING)),
+        ("cross_learning/structured", ("datamodules", *ABOVE_TRAINING)),
+        ("cross_learning/sweep", ("datamodules", "cross_learning.cli")),
+    ],
+)
+def test_imports_go_one_way(folder, forbidden):
+    found = list(imports_of(folder))
+    assert found and [(file, name) for file, name in found if name.startswith(forbidden)] == []
+
+
+@pytest.mark.slow
+def test_help_needs_no_torch_and_the_parts_no_lightning():
+    Path("check.py").write_text(
+        "import sys\n"
+        "from cross_learning.cli import main\n"
+        "main(['--help'])\n"
+        "assert 'torch' not in sys.modules\n"
+        "from cross_learning import Method, Metric, Target, TaskNetworks\n"
+        "import cross_learning.core.model\n"
+        "assert 'lightning' not in sys.modules\n"
+    )
+    with started(("check.py", {})) as processes:
+        assert "usage: cross-learning COMMAND" in finish(processes)
+
+
+@pytest.mark.parametrize(
+    ("name", "own"),
+    [
+        ("FunctionalCrossLearning", "epsilon distance dual_lr constraint_evaluation supervise_central warm_start"),
+        ("ParametricCrossLearning", "epsilon"),
+        ("FineTuning", "warm_start"),
+        ("CrossLearning", "method epsilon"),
+        *((name, "") for name in ("Consensus", "Agnostic", "SharedTrunk")),
+    ],
+)
+def test_a_signature_shows_every_option(name, own):
+    parameters = inspect.signature(getattr(cross_learning, name)).parameters
+    assert list(parameters)[: len(own.split())] == own.split()
+    assert set(SHARED_OPTIONS.split()) <= set(parameters) and "kwargs" not in parameters
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        "constraints.distances.kl",
+        "modules.baselines.Consensus",
+        "modules.baselines.Agnostic",
+        "modules.baselines.FineTuning",
+        "modules.baselines.SharedTrunk",
+        "modules.functional.FunctionalCrossLearning",
+        "modules.parametric.ParametricCrossLearning",
+        "modules.low_rank.LowRankStructuredPrediction",
+        "modules.optimization.cosine",
+        "networks.built_in.mlp",
+        "saving.RunCheckpoints",
+    ],
+)
+def test_an_earlier_import_path_gives_todays_object(path):
+    path = f"cross_learning.{path}"
+    assert pkgutil.resolve_name(path) is pkgutil.resolve_name(current_path(path))
+    assert path.rpartition(".")[0] in set(MOVED) & set(sys.modules)
+
+
+@pytest.mark.parametrize(
+    ("option", "value"), [("lr", -1), ("warm_start", 2), ("metric", "best"), ("target", "numbers")]
+)
+def test_python_names_the_argument_and_the_command_the_flag(option, value, refused):
+    spec = {"domains": ["a"], "counts": [2], "input_shape": [1], "classes": ["x", "y"]}
+    with pytest.raises(cross_learning.UsageError, match=f"`{option}`") as error:
+        cross_learning.FunctionalCrossLearning(**{option: value}).build(spec)
+    assert "--" not in str(error.value)
+    line = refused(f"fit --model.{option} {value}")
+    assert f"--model.{option}" in line and "`" not in line
