@@ -91,10 +91,10 @@ class TableDataModule(SplitDataModule):
         samples.problems = list(_notes(values))
         if self._group and self._group in table:
             samples.groups = fingerprints(map(name_key, table.text(self._group)))
-        if self._split and self._split in table:
+        if self._split and self._split in table and any(table.text(self._split, allow_empty=True)):
             samples.stages = np.array(table.stages(self._split))
         elif self._split:
-            samples.problems.append(f"There is no column {self._split!r}, so this table states no split.")
+            samples.problems.append(f"The column {self._split!r} is empty or absent, so it states no split.")
         return samples
 
     def _read_features(self, table: Table, skipped: set[str], spec: dict[str, Any] | None) -> columns.Values:

@@ -200,3 +200,8 @@ def test_notes_stay_few_with_many_domains():
     rows = "".join(f"s{mark}{i},{i % 7},{'pq'[i % 2]}\n" for i in range(200) for mark in ("", "-"))
     problems = csv_data(f"site,x,y\n{rows}").summary()["problems"]
     assert len(problems) == 3 and "199 more pairs" in problems[0] and "400 domains" in problems[1]
+
+
+def test_an_empty_split_column_leaves_the_split_to_be_drawn_with_a_note():
+    summary = csv_data(with_split(lambda i: ","), split="part").summary()
+    assert summary["domains"]["a"]["test"] == 5 and "'part' is empty" in summary["problems"][0]
