@@ -23,12 +23,12 @@ Settings = dict[str, Any]
 DEFAULT_EPOCHS = 20
 _ANY_METHOD = "cross_learning.CrossLearning"
 _TRAINER_DEFAULTS = {"default_root_dir": "runs", "num_sanity_val_steps": 0, "enable_model_summary": False}
-# The parser would import the class_path of these options itself, and it knows no built-in names, so the key is masked.
-_FACTORIES, _MASK = (
-    ("network", "optimizer", "scheduler", "distance", "method", "task_networks", "metric", "loss", "target"),
-    "masked_path",
-)
+# Lightning refuses these Trainer options under manual optimization. Each has its default and the model's equivalent.
 _MODULE_OPTIONS = {"gradient_clip_val": (None, "clip"), "accumulate_grad_batches": (1, "accumulate")}
+# jsonargparse imports every class_path that it meets, whatever the option's type and its own settings, and would fail
+# on built-in names such as mlp. So within these options the key is renamed while the parser runs.
+_FACTORIES = ("network", "optimizer", "scheduler", "distance", "method", "task_networks", "metric", "loss", "target")
+_MASK = "masked_path"
 
 
 class PlainParser(argparse.ArgumentParser):
@@ -47,35 +47,35 @@ def _masked(value: Any, option: str = "") -> Any:
     }
 
 
-def _sort_arguments(args: Sequence[str]) -> tuple[list[Settings], list[str]]:
-    """Return the contents of the config files, and the typed options with those that choose a class first."""
+def _split_arguments(args: Sequence[str]) -> tuple[list[Settings], list[str]]:
+    """Return the contents of the config files, and the typed options.
+
+    --model and --data come first among those, since they decide which other options exist.
+    """
     configs, classes, others = [], [], []
     rest = list(args)
     while rest:
         argument = rest.pop(0)
         flag, joined, value = argument.partition("=")
-        flag = flag.removesuffix(".class_path") if flag.count(".") == 1 else flag
-        special = flag.startswith("--") and (
-            "epsilon" in flag or flag.endswith(_FACTORIES) or flag == "--method_options"
-        )
-        if not (special or flag in ("-c", "--config", "--model", "--data")):
+        flag = re.sub(r"^(--model|--data)\.class_path$", r"\1", flag)
+        needs_rewriting = re.fullmatch(rf"--.*(epsilon.*|method_options|{'|'.join(_FACTORIES)})", flag)
+        if not needs_rewriting and flag not in ("-c", "--config", "--model", "--data"):
             others.append(argument)
             continue
-        require(bool(joined or rest), f"{flag} needs a value.")
+        require(joined or rest, f"{flag} needs a value.")
         value = value if joined else rest.pop(0)
         if flag in ("-c", "--config"):
             configs.append(read_config(value))
-        elif special:
-            others += [
-                flag,
-                (value if flag.startswith("--data") else spell_infinity(value)).replace("class_path", _MASK),
-            ]
+        elif needs_rewriting:
+            value = value if flag.startswith("--data") else spell_infinity(value)
+            others += [flag, value.replace("class_path", _MASK)]
         elif value.endswith((".yaml", ".yml")):
             configs.append({flag[2:]: read_config(value)})
         elif flag == "--model" and _is_method(value):
             others += ["--model.method", value]
         else:
             classes += [flag, value]
+    # Only one class has the option `method`, so naming a method implies that class.
     if "--model.method" in others and "--model" not in classes:
         classes += ["--model", _ANY_METHOD]
     for config in configs:
@@ -91,20 +91,21 @@ def _is_method(name: str) -> bool:
 
 
 def _implied_data(configs: list[Settings], typed: list[str]) -> str:
-    """The data class for when none is named: a path implies its reader."""
-    paths = [str(value) for config in configs for value in _paths_in(config.get("data"))]
+    """The data class for when none is named: the last `root` or `manifest` that is given decides."""
+    given = []
+    for config in configs:
+        if isinstance(data := config.get("data"), dict):
+            options = data.get("init_args") or data
+            given += [(key, str(options[key])) for key in ("manifest", "root") if options.get(key)]
     for argument, following in zip(typed, [*typed[1:], ""], strict=False):
         if match := re.fullmatch(r"--data(?:\.init_args)?\.(root|manifest)(?:=(.*))?", argument):
-            paths.append("" if match[1] == "manifest" else match[2] or following)
-    if not paths:
+            given.append((match[1], match[2] or following))
+    if not given:
         return "datamodules.RotatedDigitsDataModule"
-    table = paths[-1].lower().endswith((".csv", ".tsv", ".txt", ".xlsx", ".xls"))
-    return "datamodules.TableDataModule" if table else "datamodules.DomainFolderDataModule"
-
-
-def _paths_in(data: object) -> list[object]:
-    options = data.get("init_args") or data if isinstance(data, dict) else {}
-    return [options["root"]] if options.get("root") else [""] * bool(options.get("manifest"))
+    key, path = given[-1]
+    if key == "root" and path.lower().endswith((".csv", ".tsv", ".txt", ".xlsx", ".xls")):
+        return "datamodules.TableDataModule"
+    return "datamodules.DomainFolderDataModule"
 
 
 class Options(LightningCLI):
@@ -122,8 +123,8 @@ class Options(LightningCLI):
     ) -> None:
         self._command, self._extend, self._before_checkpoint = command, extend, before_checkpoint
         self.subcommand = None
-        classes_of("model")
-        self._configs, self._typed = _sort_arguments(args)
+        classes_of("model")  # imports the built-in classes, so that the parser knows them by name
+        self._configs, self._typed = _split_arguments(args)
         for config in self._configs:
             sweep = config.pop("sweep", None) or {}
             config.update(sweep if command == "sweep" else {})
@@ -183,18 +184,16 @@ class Options(LightningCLI):
             "model": {"class_path": "cross_learning.FunctionalCrossLearning"},
             "data": {"class_path": _implied_data(self._configs, self._typed)},
         }
-        layers = [classes | stored, *configs]
-        args = [
-            part for layer in layers if layer for part in ("--config", yaml.safe_dump(_masked(layer), sort_keys=False))
-        ]
+        args = []
+        for layer in filter(None, [classes | stored, *configs]):
+            args += ["--config", yaml.safe_dump(_masked(layer), sort_keys=False)]
         try:
             self.config = self.parser.parse_args([*args, *(arg for arg in typed if arg != "--print_config")])
         except argparse.ArgumentError as error:
             raise UsageError(one_line(str(error), self._command)) from error
         self.config.pop("config", None)
-        self.settings: Settings = yaml.safe_load(
-            self.parser.dump(self.config, skip_unset=False).replace(_MASK, "class_path")
-        )
+        text = self.parser.dump(self.config, skip_unset=False)
+        self.settings: Settings = yaml.safe_load(text.replace(_MASK, "class_path"))
 
     def instantiate_classes(self) -> None:
         """Deferred to `make_trainer` and `instantiate`."""
@@ -203,11 +202,12 @@ class Options(LightningCLI):
         """Build a Trainer with our callbacks and loggers before the user's."""
         for name, (default, own) in _MODULE_OPTIONS.items():
             require(self.settings["trainer"][name] == default, f"--trainer.{name} cannot work here. Use --model.{own}.")
-        alone = self.config.clone()
-        alone["model"] = alone["data"] = None
-        config = self.parser.instantiate(alone)["trainer"].as_dict()
+        trainer_only = self.config.clone()
+        trainer_only["model"] = trainer_only["data"] = None
+        config = self.parser.instantiate(trainer_only)["trainer"].as_dict()
         config["callbacks"] = [*callbacks, *_as_list(config["callbacks"])]
-        config["logger"] = config["logger"] is not False and ([*loggers, *_as_list(config["logger"])] or False)
+        if config["logger"] is not False:
+            config["logger"] = [*loggers, *_as_list(config["logger"])] or False
         if config["max_epochs"] is None:
             config["max_epochs"] = -1 if config["max_steps"] > 0 else DEFAULT_EPOCHS
         try:
@@ -219,4 +219,6 @@ class Options(LightningCLI):
 
 
 def _as_list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [] if value is None or isinstance(value, bool) else [value]
+    if value is None or isinstance(value, bool):
+        return []
+    return value if isinstance(value, list) else [value]
