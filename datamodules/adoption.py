@@ -40,6 +40,9 @@ def _with_domains(samples: Samples, known: list[str], new_domains: bool) -> Samp
             f"The model has no domain {some(new)}; it has {some(known)}. Correct the name, remove those samples, or "
             "add the domain to the model with adapt."
         )
+    if new_domains and len(places) - len(new) == len(known):  # the data has them all, and keeps its order
+        names = [name if place < 0 else known[place] for name, place in zip(samples.domain_names, places, strict=True)]
+        return replace(samples, domain_names=names)
     places[places < 0] = len(known) + np.arange(len(new))
     return replace(samples, domain_names=known + new, domains=places[samples.domains])
 

@@ -164,7 +164,7 @@ class SplitDataModule(LightningDataModule, abc.ABC):
 
         Args:
             spec: The model's spec.
-            new_domains: Number domains that the model lacks after its own, in place of refusing them.
+            new_domains: Accept domains that the model lacks. They come after its own, unless the data has all of those.
         """
         self._samples = in_model_terms(self._read_for(spec), spec, new_domains, self._absent_label)
         self._model_spec = spec
@@ -176,6 +176,14 @@ class SplitDataModule(LightningDataModule, abc.ABC):
             raise DataError(f"stage is {stage!r}. Give train or test.")
         self._only_stage = stage
         self._forget("spec", "_stages")
+
+    def states_split(self) -> bool:
+        """Whether the data itself marks some samples for testing."""
+        return self._source.stages is not None and STAGES.index("test") in self._source.stages
+
+    def domains_with_samples(self) -> list[str]:
+        """After `adopt`, these may be only some of the spec's domains."""
+        return [self._samples.domain_names[i] for i in np.unique(self._samples.domains)]
 
     def shuffle_rows(self, batch_size: int | None) -> None:
         """Make each training step a random draw of `batch_size` rows, whatever their domains. None undoes it.

@@ -20,6 +20,7 @@ _COMMANDS = {
     "test": ("training", "Score a checkpoint on its test samples."),
     "sweep": ("sweeping", "Compare methods and values of epsilon, and recommend one."),
     "predict": ("predicting", "Write a checkpoint's predictions for new inputs as CSV."),
+    "adapt": ("adapting", "Add new domains to a checkpoint, from their own samples alone."),
     "export": ("exporting", "Write one network as a torch.export or ONNX file."),
     "inspect": ("inspecting", "Show the domains, classes, split and problems of a data set."),
     "prepare": ("preparing", "Download and cache all that a run needs, ahead of time."),

@@ -154,6 +154,7 @@ class Options(LightningCLI):
     def parse_arguments(self, parser: LightningArgumentParser, args: object) -> None:
         if not self._before_checkpoint:
             self.parse({})
+            self.print_if_asked()
             return
         # The checkpoint may decide the classes, and so which of the model's and the data's options exist.
         configs = [{k: v for k, v in config.items() if k not in ("model", "data")} for config in self._configs]
@@ -170,14 +171,30 @@ class Options(LightningCLI):
         typed = any(argument.startswith(f"--{section}") for argument in self._typed)
         return typed or any(section in config for config in self._configs)
 
+    def named_model_options(self) -> set[str]:
+        """The model's options that were typed or stand in a config. Naming its class counts as class_path."""
+        typed = (re.fullmatch(r"--model(?:\.init_args)?(?:\.(\w+).*|=.*)?", argument) for argument in self._typed)
+        names = {match[1] or "class_path" for match in typed if match}
+        for model in filter(None, (config.get("model") for config in self._configs)):
+            names |= {*model, *model.get("init_args", ())} if isinstance(model, dict) else {"class_path"}
+        return names - {"init_args"}
+
+    def lay_under(self, config: Settings) -> None:
+        """Parse again, with a config below all the user's."""
+        self._configs.insert(0, config)
+        self.parse({})
+
     def parse(self, stored: Settings) -> None:
         """Parse all the options, on top of those stored in a checkpoint."""
         self._parse(stored, self._configs, self._typed)
+        if (seed := self.settings["seed_everything"]) is not False:
+            seed_everything(None if seed is True else seed, workers=True)
+
+    def print_if_asked(self) -> None:
+        """Answer --print_config."""
         if "--print_config" in self._typed:
             print(yaml.safe_dump(self.settings, sort_keys=False))
             raise SystemExit(0)
-        if (seed := self.settings["seed_everything"]) is not False:
-            seed_everything(None if seed is True else seed, workers=True)
 
     def _parse(self, stored: Settings, configs: list[Settings], typed: list[str]) -> None:
         classes = {

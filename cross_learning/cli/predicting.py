@@ -1,6 +1,7 @@
 """predict."""
 
 import argparse
+import functools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -37,9 +38,9 @@ def domain_named(model: DomainModule, name: str | None) -> str:
     """The model's spelling of a domain's name."""
     names = model.spec["domains"]
     require(name is not None, f"Choose a network: --domain with one of {some(names)}, or --central.")
-    alike = [own for own in names if own == name] or [own for own in names if name_key(own) == name_key(name or "")]
-    require(len(alike) == 1, f"There is no domain {name!r}. Give one of {some(names)}, or ask for --central.")
-    return alike[0]
+    place = _Places(names)[name or ""]
+    require(place >= 0, f"There is no domain {name!r}. Give one of {some(names)}, or ask for --central.")
+    return names[place]
 
 
 def predict(args: Sequence[str]) -> None:
@@ -53,6 +54,11 @@ def predict(args: Sequence[str]) -> None:
     group = parser.add_argument_group("for networks")
     for_networks = add_network_options(group)
     for_networks += [group.add_argument("--skip_unreadable", action="store_true", help="leave out damaged images")]
+    for_networks += [
+        group.add_argument(
+            "--unknown_domains", choices=["error", "central"], default="error", help="what serves their rows"
+        )
+    ]
     for_ranking = ranking.add_options(parser.add_argument_group("for ranking"))
     options = parser.parse_args(args)
     model = open_model(options)
@@ -74,23 +80,44 @@ def predict(args: Sequence[str]) -> None:
 def _rows(model: DomainModule, options: argparse.Namespace) -> Iterator[Sequence[object]]:
     model.to(torch.accelerator.current_accelerator(check_available=True) or "cpu", torch.float32)
     yield ["input", "domain", *model.target.decode(torch.zeros(1, model.target.num_outputs))]
+    known, unknown = model.spec["domains"], set()
+    place_of = _Places(known).__getitem__
     for names, stated, inputs in read_inputs(options.inputs, model.spec, vars(options)):
         if options.central:
-            domains: list[str | None] = [None] * len(names)
+            places = [-1] * len(names)
         elif options.domain is None and stated is not None:
-            domains = [_stated_domain(model, name, row) for row, name in zip(names, stated, strict=True)]
+            places = list(map(place_of, stated))
+            unknown |= {name for name, place in zip(stated, places, strict=True) if place < 0}
+            if unknown and options.unknown_domains != "central":
+                raise UsageError(
+                    f"Row {names[places.index(-1)]} of the table: there is no domain {stated[places.index(-1)]!r}. Give "
+                    f"one of {some(known)}, add it with adapt, or set --unknown_domains central."
+                )
+        elif options.unknown_domains == "central" and options.domain is not None:
+            places = [place_of(options.domain)] * len(names)
         else:
-            domains = [domain_named(model, options.domain)] * len(names)
-        predictions = torch.empty(len(names), model.target.num_outputs)
-        for domain in dict.fromkeys(domains):
-            own = [i for i, other in enumerate(domains) if other == domain]
-            predictions[own] = model(inputs[own].to(model.device), domain).cpu()
-        for name, domain, *cells in zip(names, domains, *model.target.decode(predictions).values(), strict=True):
-            yield [name, domain or "(central)", *(float(f"{c:.7g}") if isinstance(c, float) else c for c in cells)]
+            places = [known.index(domain_named(model, options.domain))] * len(names)
+        predictions = model.predict_rows(inputs.to(model.device), torch.tensor(places, device=model.device)).cpu()
+        for name, place, *cells in zip(names, places, *model.target.decode(predictions).values(), strict=True):
+            rounded = (float(f"{cell:.7g}") if isinstance(cell, float) else cell for cell in cells)
+            yield [name, "(central)" if place < 0 else known[place], *rounded]
+    if unknown:
+        print(f"Note: the central network served the unknown domains {some(sorted(unknown), 5)}.")
 
 
-def _stated_domain(model: DomainModule, name: str, row: str) -> str:
-    try:
-        return name if name in model.spec["domains"] else domain_named(model, name)
-    except UsageError as error:
-        raise UsageError(f"Row {row} of the table: {error}") from error
+class _Places(dict[str, int]):
+    """Each domain's index, under any spelling that fits only it. An unknown name gives -1."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        super().__init__({name: place for place, name in enumerate(names)})
+        self._names = names
+
+    @functools.cached_property
+    def _by_key(self) -> dict[str, int]:
+        places: dict[str, int] = {}
+        for place, key in enumerate(map(name_key, self._names)):
+            places[key] = -1 if key in places else place
+        return places
+
+    def __missing__(self, name: str) -> int:
+        return self._by_key.get(name_key(name), -1)

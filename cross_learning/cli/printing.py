@@ -36,7 +36,10 @@ def results_table(model: LightningModule, metrics: Mapping[str, float], stages: 
     measured = f"{stages[0]}/distance"
     tags |= {"distance": measured if any(key.startswith(measured) for key in metrics) else "distance"}
     tags |= {"multiplier": "multiplier"}
-    tags = {title: tag for title, tag in tags.items() if any(f"{tag}/{name}" in metrics for name in names)}
+    names = [name for name in names if any(f"{tag}/{name}" in metrics for tag in tags.values())]
+    tags = {
+        title: tag for title, tag in tags.items() if tag in metrics or any(f"{tag}/{name}" in metrics for name in names)
+    }
     rows = [[name, *(metrics.get(f"{tag}/{name}") for tag in tags.values())] for name in names[:_MOST_ROWS]]
     if len(names) > _MOST_ROWS:
         rows.append([f"({len(names) - _MOST_ROWS} more)", *[None] * len(tags)])

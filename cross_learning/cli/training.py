@@ -7,12 +7,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 import yaml
 from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch.cli import LightningArgumentParser
 
 from cross_learning.cli import runs
 from cross_learning.cli.flags import with_flags
+from cross_learning.cli.implied_preset import lay_tables_preset
 from cross_learning.cli.options import DEFAULT_EPOCHS, Options, Settings
 from cross_learning.cli.printing import EpochLines, describe_problems, describe_target, results_table
 from cross_learning.core.factories import instantiate
@@ -21,7 +23,10 @@ from cross_learning.files import write_json, write_text
 from cross_learning.training.callbacks import RunCheckpoints, StoreTrainerSettings
 from cross_learning.training.checkpoints import KEY, read_checkpoint
 from cross_learning.training.dashboard import run_logger
-from cross_learning.training.module import DomainModule, spec_of
+from cross_learning.training.inheriting import add_domains
+from cross_learning.training.leaks import split_of
+from cross_learning.training.module import DomainModule
+from datamodules.errors import some
 
 
 def _add_run_options(parser: LightningArgumentParser) -> None:
@@ -49,6 +54,9 @@ def _open(command: str, args: Sequence[str]) -> tuple[Options, Path | None, dict
     checkpoint = None if path is None else read_checkpoint(path)
     stored = {} if checkpoint is None else runs.stored_settings(checkpoint, resuming=command == "fit")
     options.parse(stored)
+    if checkpoint is None:
+        lay_tables_preset(options)
+    options.print_if_asked()
     for section in ("model", "data") if checkpoint is not None else ():
         require(
             section in stored or options.names_class(section),
@@ -63,7 +71,7 @@ def _build(settings: Settings, checkpoint: dict[str, Any] | None, resuming: bool
     model, data = instantiate(settings["model"]), instantiate(settings["data"])
     if isinstance(model, DomainModule):
         if checkpoint is None:
-            model.build(spec_of(data))
+            model.build_for(data)
         else:
             model.on_load_checkpoint(checkpoint)
     settings["data"]["init_args"] |= {k: v for k, v in data.hparams.items() if k in ("root", "manifest", "cache_dir")}
@@ -89,6 +97,10 @@ def _finished(checkpoint: dict[str, Any], trainer: Settings) -> bool:
     steps = trainer["max_steps"]
     epochs = trainer["max_epochs"] if trainer["max_epochs"] is not None or steps > 0 else DEFAULT_EPOCHS
     done = _epochs_done(checkpoint)
+    if checkpoint[KEY].get("finished") and trainer["max_epochs"] == checkpoint[KEY].get("trainer", {}).get(
+        "max_epochs"
+    ):
+        return True  # the method stopped early, and no more epochs have been asked for
     return 0 <= (-1 if epochs is None else epochs) <= done or 0 < steps <= checkpoint["global_step"]
 
 
@@ -168,6 +180,19 @@ def _conclude(model: LightningModule, saver: RunCheckpoints) -> None:
         print(f"Checkpoint: {saver.last_model_path}")
 
 
+def _prepare_other_data(model: DomainModule, data: Any, stored_options: Mapping[str, Any]) -> None:
+    """Let `test` score any labelled data: all of it if the run has used none, and new domains by the central network."""
+    known = set(model.spec["domains"])
+    if new := add_domains(model, data):
+        _say(f"The central network serves the unknown domains {some(new, 5)}.")
+    samples, used = torch.cat([*split_of(data).values()]), model.seen.trained_on
+    if model.seen.split and not torch.isin(samples, torch.cat([used, model.seen.split["val"]])).any():
+        model.new_data |= not known.intersection(data.domains_with_samples())  # so they are no edited training samples
+        if not data.states_split() and data.hparams["test_fraction"] == stored_options.get("test_fraction"):
+            data.use_all_for("test")
+            _say(f"The run has used none of these samples, so all {len(data.sample_ids('test'))} are scored.")
+
+
 def _evaluate(command: str, stage: str, args: Sequence[str]) -> None:
     options, path, checkpoint, _ = _open(command, args)
     require(path is not None, f"{command} needs trained weights. Give --ckpt_path, which fit prints when it ends.")
@@ -175,11 +200,15 @@ def _evaluate(command: str, stage: str, args: Sequence[str]) -> None:
     model, data = _build(options.settings, checkpoint, resuming=False)
     run, model.new_data = runs.run_of(path), options.settings["new_data"]
     trainer = options.make_trainer(enable_progress_bar=_shows_bar(options.settings), enable_checkpointing=False)
-    getattr(trainer, command)(model, datamodule=data, ckpt_path=path, verbose=False, weights_only=True)
+    model.load_state_dict(checkpoint["state_dict"])
+    if stage == "test" and isinstance(model, DomainModule) and hasattr(data, "use_all_for"):
+        _prepare_other_data(model, data, checkpoint.get("datamodule_hyper_parameters", {}))
+    getattr(trainer, command)(model, datamodule=data, verbose=False)
     scores = _finite(trainer.callback_metrics)
     require(bool(scores), f"This run has no {stage} samples. Train with a --data.{stage}_fraction above 0.")
     if trainer.is_global_zero:
         ends = model.history[-1] if getattr(model, "history", None) else {}
+        ends = ends | getattr(model, "domain_scores", {})
         print(results_table(model, ends | scores, [stage]))
         if stage == "test" and options.settings["trainer"]["logger"] is not False:
             (logger := run_logger(run)).log_metrics(scores, step=_epochs_done(checkpoint) - 1)

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from cross_learning.core.factories import Factory, build, to_builtins
-from cross_learning.core.methods.base import Method
+from cross_learning.core.methods.base import Method, Step
 from cross_learning.core.methods.constrained import Constrained
+from cross_learning.core.metrics import choose_metric
 from cross_learning.core.networks.building import (
     Affine,
     checked,
@@ -27,6 +28,8 @@ from cross_learning.core.task_networks.base import TaskNetworks
 from cross_learning.core.task_networks.stacked import Stacked
 from cross_learning.errors import UsageError, require
 
+MOST_LOGGED_DOMAINS = 20
+
 
 class DomainNetworks(nn.Module):
     """A network per domain, a central network, or both, between the data's normalisation and the target's units."""
@@ -38,7 +41,7 @@ class DomainNetworks(nn.Module):
     """False while the central network serves all domains."""
 
     def __init__(self, parts: Mapping[str, Any]) -> None:
-        """`parts` holds the options network, backbone, task_networks, target, loss and class_weights."""
+        """`parts` holds the options network, backbone, task_networks, target, loss, class_weights and metric."""
         super().__init__()
         require(
             not (parts["backbone"] and is_pretrained(parts["network"])),
@@ -50,6 +53,10 @@ class DomainNetworks(nn.Module):
         self.tasks: TaskNetworks | None = None
         self.central: nn.Module | None = None
         self.backbone: FrozenBackbone | None = None
+        self.metric = ""
+        """The tag of the validation score that selects, such as accuracy_mean."""
+        self.position = (0, 0)
+        """The finished epochs, and the further batches whose optimizer step is taken."""
         self.pooled = False
         """The opposite of `separated`, kept on the host so that a step never waits for the device."""
 
@@ -59,6 +66,8 @@ class DomainNetworks(nn.Module):
             require(key in spec, f"The datamodule's spec lacks {key!r}. See the batch contract in docs/python.md.")
         self.spec, parts, method = to_builtins(spec), self._parts, self.method
         self.target = make_target(self.spec, parts["target"], parts["loss"], to_builtins(parts["class_weights"]))
+        self.selection_metric, self.metric = choose_metric(parts["metric"], self.target.metrics)
+        method.model = self
         with torch.random.fork_rng(devices=[]):
             network, example, (mean, std) = self._make_network(download)
             self.tasks = self._make_tasks(network, example) if method.has_tasks else None
@@ -68,8 +77,8 @@ class DomainNetworks(nn.Module):
         self.rescale = Affine([m / s for m, s in zip(self.target.mean, self.target.std, strict=True)], self.target.std)
         self.register_buffer("central_trained", torch.tensor(False))
         self.register_buffer("separated", torch.tensor(method.has_tasks))
-        method.model = self
         method.setup()
+        self.method_weights = method.weights
 
     def _make_network(self, download: bool) -> tuple[nn.Module, Any, tuple[list[float], list[float]]]:
         """The network, an example of its input, and the mean and std that the data is normalised by."""
@@ -83,10 +92,11 @@ class DomainNetworks(nn.Module):
             shape = list(probe(features, example).shape[1:])
             self.backbone, example = FrozenBackbone(checked(features, example, shape[0])), example_input(shape)
         torch.default_generator.manual_seed(self.seed)
+        option = self.method.network(option)
         if is_pretrained(option):
             network, scaling = pretrained(option, outputs, download)
         else:
-            network = make_network(option, shape, outputs)
+            network = make_network(option, shape, outputs, spec)
         if "input_dtype" in spec and not backbone:
             # Integers stay as they are for a network that takes them, such as an embedding. Bytes are pixels.
             as_given = example_input(shape, spec["input_dtype"])
@@ -102,7 +112,15 @@ class DomainNetworks(nn.Module):
         )
         spec.setdefault("stacked", Stacked.suits(network, spec["counts"]))
         kind: Factory = needed or option or ("stacked" if spec["stacked"] else "copies")
-        return build(kind, "task_networks", TASK_NETWORKS, TaskNetworks, network, len(spec["domains"]), example)
+        if kind == "stacked" and 0 in spec["counts"]:  # weight decay would move the domains that have no rows
+            kind = "copies"
+        tasks = build(kind, "task_networks", TASK_NETWORKS, TaskNetworks, network, len(spec["domains"]), example)
+        require(
+            self.method.has_central or not tasks.shares_central,
+            "Adapters are built on a central network, and agnostic training has none. Leave `task_networks` out, or "
+            "give a finite `epsilon`.",
+        )
+        return tasks
 
     @property
     def loss_dtype(self) -> torch.dtype:
@@ -125,13 +143,30 @@ class DomainNetworks(nn.Module):
         return self.method.distance is not None and self.method_acts
 
     @property
+    def one_pass(self) -> bool:
+        """Whether one pass of the central network serves all domains."""
+        return self.tasks is not None and self.tasks.shares_central
+
+    @property
+    def shared_is_fixed(self) -> bool:
+        """Whether some domains have no training samples. What they share with the others must then stay as it is."""
+        return self.tasks is not None and 0 in self.spec["counts"]
+
+    @property
     def epsilon(self) -> np.ndarray:
         """A constrained method's bound for each domain."""
         return cast(Constrained, self.method).epsilon
 
     def networks(self) -> list[nn.Module]:
         """The parts that each get one of the optimizer's parameter groups."""
-        return [*([] if self.tasks is None else self.tasks.groups()), *([] if self.central is None else [self.central])]
+        groups = [] if self.tasks is None else self.tasks.groups()
+        return [network for network in (*groups, self.central, self.method_weights) if network is not None]
+
+    def fixed_networks(self) -> list[nn.Module]:
+        """What must not train, because domains without training samples depend on it."""
+        if self.tasks is None or not self.shared_is_fixed:
+            return []
+        return self.tasks.shared() if self.central is None else [self.central, *self.tasks.shared()]
 
     def tensor(self, values: Any) -> Tensor:
         """Values on the networks' device, in the dtype of the losses."""
@@ -139,7 +174,11 @@ class DomainNetworks(nn.Module):
 
     def by_domain(self, tag: str, values: Iterable[float]) -> dict[str, float]:
         """Each domain's value as `tag/DOMAIN`, for the logs."""
-        return tagged(tag, self.spec["domains"], values)
+        return tagged(tag, self.logged_domains(), values)
+
+    def logged_domains(self) -> list[str]:
+        """The domains that get tags of their own. With adapters there may be thousands, and then none do."""
+        return [] if self.one_pass and len(self.spec["domains"]) > MOST_LOGGED_DOMAINS else self.spec["domains"]
 
     def as_inputs(self, inputs: Any) -> Any:
         """Inputs in the networks' precision. Integers are left alone if the network takes them."""
@@ -176,6 +215,18 @@ class DomainNetworks(nn.Module):
     def forward(self, inputs: Any, domain: str | None) -> Tensor:
         """Apply `network_for(domain)`."""
         return self.network_for(domain)(self.as_inputs(inputs))
+
+    def predict_rows(self, inputs: Tensor, domains: Tensor) -> Tensor:
+        """Predictions for rows of any domains in any order, given each one's index, or -1 for the central network."""
+        inputs, predictions = self.as_inputs(inputs), self.tensor(0).new_empty(len(inputs), self.target.num_outputs)
+        if (unknown := domains < 0).any():
+            predictions[unknown] = self(inputs[unknown], None)
+        if len(rows := domains.argsort(stable=True)[int(unknown.sum()) :]):
+            self.pooled, sizes = not self.separated, domains[rows].bincount(minlength=len(self.spec["domains"]))
+            inputs = nn.Sequential(*self.preprocessing())(inputs[rows])
+            step = Step(self, inputs, predictions, domains[rows], sizes.tolist(), predictions)  # no targets or weights
+            predictions[rows] = self.rescale(step.outputs)
+        return predictions
 
 
 class _Restricted(nn.Module):

@@ -1,14 +1,14 @@
 """Add up per-row values by domain, and turn them into scores for each domain and overall."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from cross_learning.core.metrics import Metric, SummedMetric, Sums, mean_of, wide_dtype
+from cross_learning.core.ranks import rows_of_all_ranks, sum_over_ranks
 
 Rows = dict[str, np.ndarray]
 """Per-row values by name, with each row's "domains" and "targets"."""
@@ -37,20 +37,12 @@ class Tally:
 
     def totals(self) -> Sums:
         """Each name's (domains, strata) sums over all ranks."""
-        sums = self.sums.clone()
-        if dist.is_initialized():
-            dist.all_reduce(sums)
-        by_name = sums.view(-1, self.strata, 1 + len(self.names)).permute(2, 0, 1).cpu().numpy()
+        by_name = sum_over_ranks(self.sums).view(-1, self.strata, 1 + len(self.names)).permute(2, 0, 1).cpu().numpy()
         return dict(zip(["count", *self.names], by_name, strict=True))
 
     def rows(self) -> Rows:
         """The kept rows of all ranks."""
-        by_rank: list[Any] = [self._kept]
-        if dist.is_initialized() and self._kept:
-            by_rank = [None] * dist.get_world_size()
-            dist.all_gather_object(by_rank, self._kept)
-        parts = [part for kept in by_rank for part in kept]
-        return {name: torch.cat([part[name] for part in parts]).numpy() for name in (parts[0] if parts else ())}
+        return {name: values.numpy() for name, values in rows_of_all_ranks(self._kept).items()}
 
 
 def under(prefix: str, values: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
@@ -80,17 +72,26 @@ def over_domains(metric: Metric, each: np.ndarray, how: str) -> np.ndarray:
 
 def tagged(tag: str, names: Sequence[str], values: Iterable[float]) -> dict[str, float]:
     """Each name's value under `tag/name`, leaving out NaN and inf."""
-    return {f"{tag}/{name}": float(value) for name, value in zip(names, values, strict=False) if np.isfinite(value)}
+    return {f"{tag}/{name}": float(value) for name, value in zip(names, values, strict=False) if math.isfinite(value)}
 
 
-def summarize(metrics: Iterable[Metric], totals: Sums, rows: Rows, names: Sequence[str]) -> dict[str, float]:
-    """The loss and every metric: over all samples, as a mean over domains, in the worst, and in each that is named."""
-    scores = {"loss": totals["loss"].sum() / totals["count"].sum(), **tagged("loss", names, mean_of(totals, "loss"))}
-    for metric in metrics:
-        if isinstance(metric, SummedMetric):
-            each, overall = scores_of_sums(metric, totals)
-        else:
-            each, overall = scores_of_rows(metric, rows, len(totals["count"]))
-        scores |= {f"{metric.name}_{how}": over_domains(metric, each, how) for how in ("mean", "worst")}
-        scores |= {metric.name: overall, **tagged(metric.name, names, each)}
-    return {name: float(value) for name, value in scores.items() if not np.isnan(value)}
+def score_of(metric: Metric, predictions: Tensor, targets: Tensor) -> float:
+    """One score of these rows, all in one stratum."""
+    if not isinstance(metric, SummedMetric):
+        return metric.score(predictions, targets)
+    sums = {name: np.array([float(values.sum())]) for name, values in metric.terms(predictions, targets).items()}
+    return float(metric.from_sums(sums | {"count": np.array([len(targets)])}))
+
+
+def summarize(metric: Metric, totals: Sums, rows: Rows, names: Sequence[str]) -> dict[str, float]:
+    """A metric over all samples, as a mean over domains, in the worst, and in each that is named."""
+    if isinstance(metric, SummedMetric):
+        each, overall = scores_of_sums(metric, totals)
+    else:
+        each, overall = scores_of_rows(metric, rows, len(totals["count"]))
+    scores = {metric.name: overall} | {
+        f"{metric.name}_{how}": over_domains(metric, each, how) for how in ("mean", "worst")
+    }
+    return {name: float(value) for name, value in scores.items() if not np.isnan(value)} | tagged(
+        metric.name, names, each
+    )

@@ -99,8 +99,9 @@ class Classes(Target):
         return losses if self.weights is None else losses * self.weights[targets]
 
     def decode(self, predictions: Tensor) -> dict[str, list[Any]]:
-        probabilities, best = predictions.softmax(-1).max(-1)
-        return {"label": [self.classes[c] for c in best.tolist()], "probability": probabilities.tolist()}
+        highest, best = (probabilities := predictions.softmax(-1)).max(-1)
+        columns = {"label": [self.classes[c] for c in best.tolist()], "probability": highest.tolist()}
+        return columns | _probabilities(self.classes, probabilities)
 
     def reported(self) -> Sequence[Metric]:
         return self.metrics if len(self.classes) == 2 else self.metrics[:3]  # ranking many classes is slow
@@ -180,8 +181,15 @@ class LabelSets(Target):
 
     def decode(self, predictions: Tensor) -> dict[str, list[Any]]:
         present = [";".join(np.compress(row, self.labels)) for row in (predictions > 0).numpy()]
-        each = zip(self.labels, predictions.sigmoid().T.tolist(), strict=True)
-        return {"label": present, "probability": [None] * len(present), **{f"probability/{n}": p for n, p in each}}
+        return {
+            "label": present,
+            "probability": [None] * len(present),
+            **_probabilities(self.labels, predictions.sigmoid()),
+        }
+
+
+def _probabilities(names: Sequence[str], probabilities: Tensor) -> dict[str, list[Any]]:
+    return {f"probability/{name}": column for name, column in zip(names, probabilities.T.tolist(), strict=True)}
 
 
 TARGETS = {"classes": Classes, "domain_classes": DomainClasses, "numbers": Numbers, "label_sets": LabelSets}

@@ -14,6 +14,7 @@ from cross_learning.errors import UsageError, require
 
 KEY = "cross_learning"
 FORMAT = 1
+METHOD_WEIGHTS = "method_weights."
 _RELEASED_KEYS = {"method.multipliers": "_extra_state"}
 
 
@@ -92,6 +93,25 @@ def _restore_method_state(module: Any, state: dict[str, Any], prefix: str, *othe
             state[prefix + key] = state.pop(prefix + released)
     if keys := [key for key in state if key.startswith(f"{prefix}method.")]:
         module.method.load_state_dict({key.removeprefix(f"{prefix}method."): state.pop(key) for key in keys})
+
+
+def drop_method_weights(checkpoint: dict[str, Any]) -> None:
+    """Leave out what only further training would need: a method's own weights, and the optimizer's moments."""
+    checkpoint["state_dict"] = {k: v for k, v in checkpoint["state_dict"].items() if not k.startswith(METHOD_WEIGHTS)}
+    checkpoint["optimizer_states"] = [state | {"state": {}} for state in checkpoint.get("optimizer_states", [])]
+
+
+def with_weights_of(model: Any, checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """A checkpoint with the domains and the weights of a model that grew from it. It cannot be resumed."""
+    entry = checkpoint[KEY] | {
+        "spec": model.spec,
+        "trained_on": model.seen.trained_on,
+        "running": None,
+        "finished": True,
+    }
+    drop_method_weights(grown := checkpoint | {KEY: entry, "state_dict": model.state_dict()})
+    del grown["optimizer_states"]
+    return grown
 
 
 def load(path: str | Path, **options: Any) -> Any:

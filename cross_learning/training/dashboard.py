@@ -1,6 +1,7 @@
 """Log scores by epoch, and lay out TensorBoard's overlaid charts and its table of hyper-parameters."""
 
 import math
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -29,6 +30,13 @@ def publish(module: LightningModule, scores: dict[str, float], metric: str, epoc
     )
     for logger in trainer.loggers:
         logger.log_metrics(scores, step=module.current_epoch if epoch is None else epoch)
+
+
+def publish_path(trainer: Trainer, points: Sequence[Mapping[str, float]]) -> None:
+    """Log a path, such as over epsilon, with a step for each point."""
+    for logger in trainer.loggers:
+        for step, point in enumerate(points):
+            logger.log_metrics({f"path/{name}": value for name, value in point.items() if math.isfinite(value)}, step)
 
 
 def forget_validation(trainer: Trainer) -> None:

@@ -1,7 +1,7 @@
 """The little that several ranks need beyond Lightning's DDP."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import torch
 import torch.distributed as dist
@@ -50,7 +50,7 @@ def gather(tensor: Tensor, trainer: Trainer) -> Tensor:
     return torch.stack(parts)
 
 
-def backward(module: LightningModule, objective: Tensor, networks: Iterable[nn.Module | None]) -> list[nn.Module]:
+def backward(module: LightningModule, objective: Tensor, networks: Callable[[], list[nn.Module]]) -> list[nn.Module]:
     """Run the backward pass. Under DDP, return the networks that the objective does not depend on.
 
     DDP waits for a gradient of every parameter, so one that is unused would hang the job. Each gets a gradient of 0.
@@ -60,7 +60,7 @@ def backward(module: LightningModule, objective: Tensor, networks: Iterable[nn.M
         return []
     used = _parameters_behind(objective)
     module.manual_backward(objective + _zero_depending_on(p for p in trainable(module) if p not in used))
-    return [network for network in networks if network is not None and used.isdisjoint(network.parameters())]
+    return [network for network in networks() if used.isdisjoint(network.parameters())]
 
 
 def spend_first_backward(module: LightningModule) -> None:
@@ -70,7 +70,7 @@ def spend_first_backward(module: LightningModule) -> None:
     the first step after a resume would round differently from the same step of a run that never stopped.
     """
     if module.trainer.world_size > 1:
-        backward(module, torch.zeros((), device=module.device), [])
+        backward(module, torch.zeros((), device=module.device), list)
         module.zero_grad()
 
 

@@ -1,16 +1,18 @@
 """Turn batches into steps, and steps into the scores that are logged."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor
 
-from cross_learning.core.methods.base import Step
-from cross_learning.core.metrics import Metric, SummedMetric, mean_of
+from cross_learning.core.methods.base import Epoch, Step
+from cross_learning.core.metrics import Metric, SummedMetric, Sums, mean_of
 from cross_learning.core.model import DomainNetworks
 from cross_learning.core.networks.building import evaluating
+from cross_learning.core.ranks import rows_of_all_ranks
 from cross_learning.core.scores import Tally, summarize, tagged, under
 
 Batch = dict[str, Any]
@@ -74,29 +76,82 @@ class Scoreboard:
 
     def add_all(self, data: Any, loader: Iterable[Batch]) -> "Scoreboard":
         """Take in one of a datamodule's loaders, in eval mode and outside Lightning's loops."""
-        self.model.pooled = not self.model.separated
-        with evaluating(self.model):
-            for batch in loader:
-                batch = data.transfer_batch_to_device(batch, self.model.separated.device, 0)
-                step = step_of(self.model, data.on_after_batch_transfer(batch, 0))
-                self.add(step, step.weights)
+        for step, _ in _evaluation_steps(self.model, data, loader):
+            self.add(step, step.weights)
         return self
 
     def totals(self) -> dict[str, np.ndarray]:
         """Each value's sums over all ranks."""
         return dict(self.tally.totals()) if self.tally else {}
 
-    def scores(self, stage: str, distances: bool = True, recalls: bool = False) -> dict[str, float]:
-        """All scores by tag."""
+    def scores(
+        self, stage: str, distances: bool = True, recalls: bool = False, brief: bool = False
+    ) -> dict[str, float]:
+        """All scores by tag. If `brief`, only the metric that selects is given for each domain."""
         if self.tally is None:
             return {}
-        model, totals, rows = self.model, self.totals(), self.tally.rows()
-        scores = summarize(self.metrics, totals, rows, model.spec["domains"])
-        if self.central and model.central_trained:
-            central = summarize(self.metrics, under("central/", totals), under("central/", rows), model.spec["domains"])
-            scores |= {f"central/{name}": value for name, value in central.items()}
+        model, totals, rows, scores = self.model, self.totals(), self.tally.rows(), {}
+        names, others = model.logged_domains(), [] if brief else model.logged_domains()
+        for prefix in ("", "central/") if self.central and model.central_trained else ("",):
+            sums, kept = under(prefix, totals), under(prefix, rows)
+            own = {
+                "loss": float(sums["loss"].sum() / sums["count"].sum()),
+                **tagged("loss", others, mean_of(sums, "loss")),
+            }
+            for metric in self.metrics:
+                if metric is model.selection_metric or isinstance(metric, SummedMetric) or names:
+                    own |= summarize(metric, sums, kept, names if metric is model.selection_metric else others)
+                else:  # one pass over each of thousands of domains would take longer than all the rest
+                    own[metric.name] = metric.score(
+                        *(torch.from_numpy(kept[key]) for key in ("predictions", "targets"))
+                    )
+            scores |= {prefix + name: value for name, value in own.items()}
         if distances and "distance" in totals and model.central_trained:
             scores |= model.by_domain("distance", mean_of(totals, "distance"))
         if recalls and model.spec.get("classes") and "correct" in totals:
             scores |= tagged("recall", model.spec["classes"], mean_of({k: v.T for k, v in totals.items()}, "correct"))
         return {f"{stage}/{name}": value for name, value in scores.items()}
+
+    def by_domain(self, stage: str) -> dict[str, float]:
+        """The metric that selects in every domain, also where there are too many to log."""
+        if self.tally is None:
+            return {}
+        scores = summarize(self.model.selection_metric, self.totals(), self.tally.rows(), self.model.spec["domains"])
+        return {f"{stage}/{name}": value for name, value in scores.items()}
+
+
+def _evaluation_steps(model: DomainNetworks, data: Any, loader: Iterable[Batch]) -> Iterator[tuple[Step, Batch]]:
+    model.pooled = not model.separated
+    with evaluating(model):
+        for batch in loader:
+            batch = data.on_after_batch_transfer(data.transfer_batch_to_device(batch, model.separated.device, 0), 0)
+            yield step_of(model, batch), batch
+
+
+def _loader(data: Any, stage: str) -> Iterable[Batch]:
+    """Each of the stage's samples once, without augmentation."""
+    if stage == "train":
+        return getattr(data, "constraint_dataloader", data.train_dataloader)()
+    return data.val_dataloader() if is_overridden("val_dataloader", data) else []
+
+
+def epoch_over(model: Any, data: Any, totals: Sums | None = None, last: bool = False) -> Epoch:
+    """What a method sees of an epoch with these training sums."""
+
+    def means(sums: Sums) -> dict[str, np.ndarray]:
+        model.check_finite(*sums.values())
+        return {name: mean_of(sums, name) for name in sums}
+
+    def exact() -> dict[str, np.ndarray]:
+        return means(Scoreboard(model, [], central=False).add_all(data, _loader(data, "train")).totals())
+
+    def collect(stage: str, values_of: Callable[[Step], dict[str, Tensor]]) -> dict[str, Tensor]:
+        parts = []
+        for step, batch in _evaluation_steps(model, data, _loader(data, stage)):
+            values = values_of(step) | {"order": batch.get("indices", step.domains)}
+            parts.append({name: value[step.weights > 0].cpu() for name, value in values.items()})
+        rows = rows_of_all_ranks(parts)
+        order = rows.pop("order").argsort(stable=True) if rows else None  # the same on any number of ranks
+        return {name: values[order].to(model.separated.device) for name, values in rows.items()}
+
+    return Epoch(means(totals) if totals else {}, exact, collect, last)

@@ -12,15 +12,25 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from cross_learning.core.factories import UNSTORED, Factory, import_path
-from cross_learning.core.methods.base import Epoch, Method
+from cross_learning.core.methods.base import Method
 from cross_learning.core.methods.constrained import Constrained
-from cross_learning.core.metrics import Metric, SummedMetric, choose_metric, mean_of
+from cross_learning.core.metrics import Metric, SummedMetric
 from cross_learning.core.model import DomainNetworks
+from cross_learning.core.networks.table import TableNetwork
 from cross_learning.core.task_networks.base import trainable
 from cross_learning.errors import TrainingError, require
-from cross_learning.training import dashboard, distributed, restoring
-from cross_learning.training.checkpoints import KEY, StoredModule, header, keep_method_state, load, read_checkpoint
-from cross_learning.training.evaluation import Batch, Scoreboard, step_of
+from cross_learning.training import dashboard, distributed, inheriting, restoring
+from cross_learning.training.checkpoints import (
+    KEY,
+    METHOD_WEIGHTS,
+    StoredModule,
+    drop_method_weights,
+    header,
+    keep_method_state,
+    load,
+    read_checkpoint,
+)
+from cross_learning.training.evaluation import Batch, Scoreboard, epoch_over, step_of
 from cross_learning.training.health import Health
 from cross_learning.training.leaks import SeenSamples
 from cross_learning.training.lightning_internals import place_loop, trainer_of
@@ -46,13 +56,13 @@ class DomainModule(DomainNetworks, StoredModule):
         metric: The validation score that selects the best checkpoint and a sweep's runs: a name such as auroc or mae,
             or the import path of a Metric. Add _mean or _worst to take it over the domains. By default accuracy_mean,
             rmse_mean in regression, and log_loss_mean for label sets.
-        network: small_cnn, mlp, linear, alexnet, timm/NAME, torchvision/NAME, an import path, a mapping with
+        network: small_cnn, table, mlp, linear, alexnet, timm/NAME, torchvision/NAME, an import path, a mapping with
             class_path and init_args, a function of (input_shape, num_outputs), or an nn.Module. By default small_cnn
             for images and mlp for the rest.
         backbone: A frozen pretrained network, timm/NAME or torchvision/NAME, on whose features `network` works.
         start_from: A checkpoint to take the first weights from. Domains that it lacks start from its central network.
-        task_networks: How the domains' networks are held: copies, stacked, heads, or an import path. By default copies,
-            which are stacked where that is faster.
+        task_networks: How the domains' networks are held: copies, stacked, heads, adapters (the central network plus
+            a few numbers per domain), or an import path. By default copies, which are stacked where that is faster.
         target: classes, domain_classes (each domain predicts only the classes that it has), numbers, label_sets, or
             the import path of a Target. By default it follows from the data.
         loss: In place of the target's own: the import path of a function of (outputs, targets) with a value per row,
@@ -82,19 +92,17 @@ class DomainModule(DomainNetworks, StoredModule):
         loss: Factory | None = None,
     ) -> None:
         parts = {"network": network, "backbone": backbone, "task_networks": task_networks, "target": target}
-        super().__init__(parts | {"loss": loss, "class_weights": class_weights})
+        super().__init__(parts | {"loss": loss, "class_weights": class_weights, "metric": metric})
         require(weighting in ("domain", "sample"), f"`weighting` is {weighting!r}. Give domain or sample.")
         self.automatic_optimization = False
-        self.method, self._metric_option, self._start_from = self.default_method(), metric, start_from
+        self.method, self._start_from = self.default_method(), start_from
         self.optimization = Optimization(optimizer, lr, weight_decay, scheduler, clip, accumulate)
-        self.metric = ""
-        """The tag of the validation score that selects, such as accuracy_mean."""
+        self.domain_scores: dict[str, float] = {}
+        """The selecting metric in every domain at the last `test` or `validate`, also where the logs leave them out."""
         self.new_data = False
         """Set it to score data that shares no sample with the run's."""
         self.history: list[dict[str, float]] = []
         """What the method logged in each epoch, such as multipliers and distances."""
-        self.position = (0, 0)
-        """The finished epochs, and the further batches whose optimizer step is taken."""
         self.health, self.seen = Health(), SeenSamples()
         self._boards: dict[str, Scoreboard] = {}
         self._interrupted_sums: dict[str, Any] | None = None
@@ -104,28 +112,36 @@ class DomainModule(DomainNetworks, StoredModule):
 
     def build(self, spec: dict[str, Any]) -> None:
         """Make the networks for a datamodule's `spec`, all from one initialisation. `Trainer` calls this for you."""
-        if not self._start_from:
-            self._build(spec, download=True)
-            return
-        options = read_checkpoint(self._start_from)["hyper_parameters"]
-        earlier = load(self._start_from, **{k: v for k, v in self._parts.items() if options.get(k) == UNSTORED})
-        require(isinstance(earlier, DomainModule), f"{self._start_from} has no networks to start from. Use another.")
-        for key in ("classes", "labels", "input_kind", *([] if "columns" in spec else ["input_shape"])):
-            require(
-                earlier.spec.get(key) == spec.get(key), f"`start_from` has other {key} than this data. Use another."
-            )
-        counts = {key: spec[key] for key in ("domains", "counts", "class_counts") if key in spec}
-        self._build({key: value for key, value in earlier.spec.items() if key != "stacked"} | counts, download=False)
-        self.take_weights(earlier, earlier)
+        if self._start_from:
+            inheriting.inherit(self, self._earlier(), spec)
+        else:
+            self.make_networks(spec, download=True)
 
-    def _build(self, spec: dict[str, Any], download: bool) -> None:
-        self.make_networks(spec, download)
-        self.selection_metric, self.metric = choose_metric(self._metric_option, self.target.metrics)
+    def build_for(self, data: Any) -> None:
+        """`build`, with the data read as the model under `start_from` read its own."""
+        require(hasattr(type(data), "spec") or hasattr(data, "spec"), "This model needs a datamodule with a spec.")
+        if self._start_from and hasattr(data, "adopt"):
+            data.adopt((earlier := self._earlier()).spec, new_domains=True)
+            inheriting.inherit(self, earlier, data.spec)
+        else:
+            self.build(data.spec)
+
+    def _earlier(self) -> "DomainModule":
+        options = read_checkpoint(str(self._start_from))["hyper_parameters"]
+        earlier = load(str(self._start_from), **{k: v for k, v in self._parts.items() if options.get(k) == UNSTORED})
+        require(isinstance(earlier, DomainModule), f"{self._start_from} has no networks to start from. Use another.")
+        return earlier
 
     def take_weights(self, tasks_from: "DomainModule", central_from: "DomainModule") -> None:
         """Copy other modules' weights. Domains that `tasks_from` lacks get the central network's."""
-        restoring.copy_weights(self, tasks_from, central_from)
-        self.seen.trained_on = torch.cat([tasks_from.seen.trained_on, central_from.seen.trained_on]).unique()
+        inheriting.take_weights(self, tasks_from, central_from)
+
+    def adapt(self, datamodule: Any, epochs: int = 30) -> list[str]:
+        """Add a datamodule's domains from all its samples, and return their names. The known domains do not change.
+
+        `epochs` is for a method that adapts by gradient steps.
+        """
+        return inheriting.adapt(self, datamodule, epochs)
 
     def attach(self, data: Any, device: torch.device) -> None:
         """Check that a datamodule suits these networks, and have it served as they expect. `Trainer` calls this."""
@@ -136,8 +152,7 @@ class DomainModule(DomainNetworks, StoredModule):
         distributed.check_world(self.trainer)
         self.seed = self.trainer.strategy.broadcast(self.seed)
         if not self.spec:
-            require(self._data is not None, "There is no datamodule. Pass one, such as DomainDataModule.")
-            self.build(spec_of(self._data))
+            self.build_for(self._data)
         raw_numbers = "columns" in self.spec or "target_mean" in self.spec
         require(
             not (raw_numbers and self.trainer.precision in ("bf16-true", "16-true")),
@@ -153,6 +168,9 @@ class DomainModule(DomainNetworks, StoredModule):
     def on_fit_start(self) -> None:
         self.seen.start_training(self._data, inherited=bool(self._start_from))
         self.train()
+        self._fixed = self.fixed_networks()
+        for network in self._fixed:
+            network.eval()  # or BatchNorm's statistics would move
         for network in self.networks() if self.hparams["compile"] else []:
             network.compile(dynamic=True)
 
@@ -160,10 +178,10 @@ class DomainModule(DomainNetworks, StoredModule):
         steps = self.trainer.num_training_batches
         require(math.isfinite(steps), "The training loader has no length, and an epoch needs one. Give it __len__.")
         self._counts = self.tensor(self.spec["counts"])
-        by_sample = self.hparams["weighting"] == "sample"
+        by_sample = (self.method.weighting or self.hparams["weighting"]) == "sample"
         self._emphasis = self._counts / self._counts.mean() if by_sample else torch.ones_like(self._counts)
-        if self.position == (0, 0) and self._pooled_epochs():
-            self.separated.fill_(False)
+        if self.position == (0, 0) and not self.central_trained and not self._start_from:
+            self._begin()
         self._synchronize()
         self.central_trained.logical_or_(torch.tensor(self.pooled))
         if not self.at_extreme:
@@ -172,6 +190,18 @@ class DomainModule(DomainNetworks, StoredModule):
         self._start_schedule(self.current_epoch)
         self._start_training_scores(self._interrupted_sums if self.position[1] else None)
         dashboard.lay_out(self, self.metric)
+
+    def _begin(self) -> None:
+        """Let the first weights depend on the data, where the network or the method asks for that."""
+        epoch, tasks = epoch_over(self, self._data), self.tasks
+        first = self.central if self.central is not None or tasks is None else tasks.network(0)
+        if isinstance(first, TableNetwork):
+            first.calibrate(epoch.collect("train", lambda step: {"inputs": step.inputs})["inputs"])
+            if tasks is not None:
+                tasks.start_from(first)
+        self.method.begin(epoch)
+        if self._pooled_epochs():
+            self.separated.fill_(False)
 
     def training_step(self, batch: Batch, batch_idx: int) -> None:
         steps, accumulate = int(self.trainer.num_training_batches), self.optimization.accumulate
@@ -186,11 +216,11 @@ class DomainModule(DomainNetworks, StoredModule):
             objective = step.total(step.loss) / (len(self._counts) if self.pooled else 1)
         first = batch_idx - batch_idx % accumulate
         group = min(accumulate, steps - first)
-        unused = distributed.backward(self, objective / group, [self.tasks, self.central])
+        unused = distributed.backward(self, objective / group, self.networks)
         self._boards["train"].add(step, batch["weights"] * self._counts[batch["domains"]])
         if batch_idx + 1 < first + group:
             return
-        for network in unused:
+        for network in (*unused, *self._fixed):
             network.zero_grad()  # so that weight decay and momentum leave it alone, as on one rank
         optimizer = cast(Optimizer, self.optimizers())
         optimizer.step()
@@ -198,7 +228,7 @@ class DomainModule(DomainNetworks, StoredModule):
         if self.method_acts:
             self.method.after_step(step)
             if self.central is not None:
-                self.central_trained |= self.method.trains_central()
+                self.central_trained |= self.one_pass or self.method.trains_central()
         self.position = (self.current_epoch, batch_idx + 1)
         if batch_idx + 1 == steps:
             self._finish_epoch()
@@ -206,18 +236,24 @@ class DomainModule(DomainNetworks, StoredModule):
     def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
         if (limit := self.optimization.clip) is not None and self.tasks is not None:
             self.tasks.clip(limit)
-        if limit is not None and self.central is not None:
-            nn.utils.clip_grad_norm_(self.central.parameters(), limit)
+        for network in (self.central, self.method_weights):
+            if limit is not None and network is not None:
+                nn.utils.clip_grad_norm_(network.parameters(), limit)
 
     def _finish_epoch(self) -> None:
         """This is part of the last step, since a checkpoint taken after that step would otherwise lose it."""
         board = self._boards["train"]
-        epoch = self._epoch_of(totals := board.totals(), self._data)
+        last = self.current_epoch + 1 == self.optimization.epochs(self.trainer)
+        epoch = epoch_over(self, self._data, totals := board.totals(), last)
         self._synchronize()
         self.history.append({} if self.at_extreme else self.method.after_epoch(epoch))
         rate = float(self.trainer.optimizers[0].param_groups[0]["lr"])
         dashboard.forget_validation(self.trainer)
-        dashboard.publish(self, board.scores("train", distances=False) | self.history[-1] | {"lr": rate}, self.metric)
+        dashboard.publish(
+            self,
+            board.scores("train", distances=False, brief=self.one_pass) | self.history[-1] | {"lr": rate},
+            self.metric,
+        )
         self.health.record(self.target.skill(totals))
         if 0 < self.hparams["collapse_patience"] <= self.health.fallen_for:
             raise TrainingError(
@@ -225,6 +261,7 @@ class DomainModule(DomainNetworks, StoredModule):
                 f"giving the commonest answer, after doing well. {self.method.remedy()}"
             )
         self.position = (self.current_epoch + 1, 0)
+        self.trainer.should_stop |= self.method.finished
         self._start_training_scores()
         if self.pooled and self.tasks is not None and self.position[0] >= self._pooled_epochs():
             self.tasks.start_from(cast(nn.Module, self.central))
@@ -237,9 +274,10 @@ class DomainModule(DomainNetworks, StoredModule):
     def on_train_end(self) -> None:
         if self.trainer.should_stop and self.pooled and self.tasks is not None:  # such as by early stopping
             rank_zero_warn(_STILL_POOLED)
-        if self.constrains_outputs and self.central_trained:
+        dashboard.publish_path(self.trainer, self.method.path())
+        if self.constrains_outputs and self.central_trained and self.logged_domains():
             self._synchronize()
-            distances = self.by_domain("train/distance", self._means_over(self._data)["distance"])
+            distances = self.by_domain("train/distance", epoch_over(self, self._data).exact()["distance"])
             dashboard.publish(self, distances, self.metric, self.current_epoch - 1)
 
     def _seed_step(self, batch_idx: int) -> None:
@@ -251,8 +289,9 @@ class DomainModule(DomainNetworks, StoredModule):
 
     def _pooled_epochs(self) -> int:
         """How many epochs the central network trains alone on all domains, before the tasks start from it."""
-        both = self.tasks is not None and self.central is not None
-        return int(self.method.warm_start * self.optimization.epochs(self.trainer)) * (both and not self._start_from)
+        if self.tasks is None or self.central is None or self._start_from:
+            return 0
+        return int(self.method.warm_start * self.optimization.epochs(self.trainer))
 
     def _start_schedule(self, epoch: int) -> None:
         self.optimization.start_schedule(self.trainer, epoch, self.method.lr_factor() if self.method_acts else 1)
@@ -291,18 +330,10 @@ class DomainModule(DomainNetworks, StoredModule):
         if stored is not None:
             board.resume(stored["names"], stored["by_rank"][self.global_rank :: self.trainer.world_size].sum(0))
 
-    def _epoch_of(self, totals: dict[str, np.ndarray], data: Any) -> Epoch:
-        self.check_finite(*totals.values())
-        return Epoch({name: mean_of(totals, name) for name in totals}, lambda: self._means_over(data))
-
-    def _means_over(self, data: Any) -> Any:
-        loader = getattr(data, "constraint_dataloader", data.train_dataloader)()
-        return self._epoch_of(Scoreboard(self, [], central=False).add_all(data, loader).totals(), data).running
-
     def measure_distances(self, datamodule: Any) -> np.ndarray:
         """Each task's distance from the central network at the present weights, as the method measures it."""
         require(isinstance(self.method, Constrained), "This method has no distance to measure.")
-        return cast(Constrained, self.method).distances(self._epoch_of({}, datamodule))
+        return cast(Constrained, self.method).distances(epoch_over(self, datamodule))
 
     def _start_scoring(self, stage: str) -> None:
         fitting = self.trainer.state.fn == "fit"
@@ -314,7 +345,9 @@ class DomainModule(DomainNetworks, StoredModule):
         self._boards[stage] = Scoreboard(self, quick if fitting else metrics)
 
     def _finish_scoring(self, stage: str) -> None:
-        scores = self._boards.pop(stage).scores(stage, recalls=self.trainer.state.fn != "fit")
+        board, fitting = self._boards.pop(stage), self.trainer.state.fn == "fit"
+        scores = board.scores(stage, recalls=not fitting, brief=fitting and self.one_pass)
+        self.domain_scores = {} if fitting or self.logged_domains() else board.by_domain(stage)
         if not self.trainer.sanity_checking:
             dashboard.publish(self, scores, self.metric)
 
@@ -362,7 +395,10 @@ class DomainModule(DomainNetworks, StoredModule):
             health=dataclasses.asdict(self.health),
             history=self.history,
             running=tally and {"names": tally.names, "by_rank": distributed.gather(tally.sums, self.trainer)},
+            finished=self.method.finished,
         )
+        if self.method.finished and self.method_weights is not None:
+            drop_method_weights(checkpoint)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         stored, options, state = header(checkpoint), checkpoint["hyper_parameters"], checkpoint["state_dict"]
@@ -377,8 +413,13 @@ class DomainModule(DomainNetworks, StoredModule):
             {stage: ids.cpu() for stage, ids in stored["split"].items()}, stored["trained_on"].cpu()
         )
         if self.spec != stored["spec"]:
-            self._build(stored["spec"], download=False)
+            self.make_networks(stored["spec"], download=False)
         self.to(state["normalize.scale"].dtype)
+        self.method.finished = stored.get("finished", False)
+        if self.method.finished:  # its checkpoint lacks the method's own weights
+            state.update(
+                {key: value for key, value in self.state_dict().items() if key.startswith(METHOD_WEIGHTS)} | state
+            )
         restoring.check_same_weights(state, self.state_dict())
         if self.backbone is not None:  # Lightning loads the weights later, and the features are computed from them now
             self.backbone.load_state_dict({key: state[f"backbone.{key}"] for key in self.backbone.state_dict()})
@@ -388,6 +429,7 @@ class DomainModule(DomainNetworks, StoredModule):
             return
         self.attach(self._data, trainer.strategy.root_device)
         if trainer.state.fn == "fit":
+            require("optimizer_states" in checkpoint, "This checkpoint cannot be resumed. Train on with `start_from`.")
             self.seen.check_same_split(self._data)
             resized = self._data is not None and len(self._data.train_dataloader()) != stored["epoch_length"]
             if resized or self.position[1] % self.optimization.accumulate:
@@ -396,9 +438,3 @@ class DomainModule(DomainNetworks, StoredModule):
             if options["optimizer"] != self.hparams["optimizer"]:
                 for optimizer in checkpoint.get("optimizer_states", []):
                     optimizer["state"] = {}
-
-
-def spec_of(data: Any) -> dict[str, Any]:
-    """A datamodule's description of its domains."""
-    require(hasattr(type(data), "spec") or hasattr(data, "spec"), "This model needs data in domains, with a spec.")
-    return data.spec

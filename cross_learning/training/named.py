@@ -5,9 +5,10 @@ from typing import Any, Literal
 import numpy as np
 
 from cross_learning.core.factories import Factory, build
-from cross_learning.core.methods import METHODS, FineTuned, Functional, Parametric, Pooled, Separate, Trunk
+from cross_learning.core.methods import METHODS, Auto, FineTuned, Functional, Parametric, Pooled, Separate, Trunk
 from cross_learning.core.methods.base import Method
 from cross_learning.core.methods.constrained import Epsilon
+from cross_learning.errors import require
 from cross_learning.training.module import DomainModule
 
 
@@ -15,7 +16,7 @@ class CrossLearning(DomainModule):
     """Trains by any method, such as your own.
 
     Args:
-        method: consensus, agnostic, fine_tuning, shared_trunk, parametric, functional, the import path of a Method, or
+        method: consensus, agnostic, fine_tuning, shared_trunk, parametric, functional, auto, the import path of a Method, or
             a mapping with class_path and init_args.
         epsilon: Passed on to a method that takes it.
     """
@@ -30,6 +31,7 @@ class FunctionalCrossLearning(DomainModule):
 
     Args:
         epsilon: Bound on each domain's mean distance: one value, or one per domain. 0 is consensus, inf is agnostic.
+            auto trains several values side by side with adapters, and mixes them on validation.
         distance: logits, kl, l1 or l2 for classes; squared or absolute between raw outputs; or the import path of
             a function. By default logits for classes, and otherwise squared.
         dual_lr: Step size of the multipliers. By default it adapts to each multiplier and to epsilon, and after a
@@ -40,11 +42,11 @@ class FunctionalCrossLearning(DomainModule):
         warm_start: Share of the epochs in which the central network trains alone. The tasks then start from it.
     """
 
-    method: Functional
+    method: Any
 
     def __init__(
         self,
-        epsilon: Epsilon = 0.3,
+        epsilon: Epsilon | Literal["auto"] = 0.3,
         distance: Factory | None = None,
         dual_lr: float | None = None,
         constraint_evaluation: Literal["running", "exact"] = "running",
@@ -53,7 +55,16 @@ class FunctionalCrossLearning(DomainModule):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self.method = Functional(epsilon, distance, dual_lr, constraint_evaluation, supervise_central, warm_start)
+        own = (distance, dual_lr, constraint_evaluation, supervise_central, warm_start)
+        if isinstance(epsilon, str) and epsilon == "auto":
+            require(
+                own == (None, None, "running", True, 0.5),
+                "`epsilon` auto sets the distance, the dual step and the start itself. Leave their options out, or give "
+                "a number.",
+            )
+            self.method = Auto()
+        else:
+            self.method = Functional(epsilon, *own)
 
     @property
     def multipliers(self) -> np.ndarray:

@@ -38,6 +38,13 @@ def constant(optimizer: Optimizer) -> LRScheduler:
 SCHEDULERS: dict[str, Callable[..., LRScheduler]] = {"cosine": cosine, "constant": constant}
 
 
+def _groups_of(network: Any, lr: float) -> list[dict[str, Any]]:
+    """A network may name its own groups, with settings that win over the optimizer's, and a multiple of `lr` for each."""
+    if not hasattr(network, "parameter_groups"):
+        return [{"params": trainable(network)}]
+    return [group | {"lr": lr * group.get("lr_factor", 1)} for group in network.parameter_groups()]
+
+
 class Optimization:
     """One optimizer with a parameter group per network, and its schedule."""
 
@@ -71,7 +78,7 @@ class Optimization:
         if may_fuse and isinstance(self._optimizer, str) and self._optimizer in OPTIMIZERS:
             offered["fused"] = True
         accepted = set(inspect.signature(make).parameters) - set(getattr(make, "keywords", ()))
-        groups = [{"params": group} for group in map(trainable, networks) if group]
+        groups = [group for network in networks if trainable(network) for group in _groups_of(network, offered["lr"])]
         try:
             optimizer = make(groups, **{name: offered[name] for name in accepted & set(offered)})
         except (TypeError, ValueError) as error:

@@ -1,4 +1,4 @@
-"""Take weights from another model, and check that a checkpoint or a datamodule suits a model."""
+"""Check that a checkpoint or a datamodule suits a model."""
 
 import copy
 from collections.abc import Mapping
@@ -15,25 +15,6 @@ from cross_learning.moved import current_path
 _START_ANEW = "or start a new run with `start_from`."
 
 
-def copy_weights(model: DomainNetworks, tasks_from: DomainNetworks, central_from: DomainNetworks) -> None:
-    """Copy other models' weights. Domains that `tasks_from` lacks get the central network's."""
-    central = central_from.central if central_from.central_trained else None
-    pairs: list[tuple[Any, Any]] = [(model.backbone, central_from.backbone)]
-    for t, name in enumerate(model.spec["domains"]):
-        if model.tasks is not None:
-            known = name in tasks_from.spec["domains"]
-            pairs.append((model.tasks.network(t), tasks_from.bare_network(name) if known else central))
-    for own, other in [*pairs, (model.central, central)]:
-        if own is not None:
-            if other is None:
-                raise UsageError("`start_from` lacks the trained central network or the backbone. Use another.")
-            try:
-                own.load_state_dict(other.state_dict())
-            except RuntimeError as error:
-                raise UsageError("`start_from` has another network. Give the same network and backbone.") from error
-    model.central_trained.fill_(model.central is not None)
-
-
 def attach(model: DomainNetworks, data: Any, device: torch.device) -> None:
     """Check that a datamodule suits the networks, and have it served as they expect."""
     if hasattr(data, "adopt"):
@@ -43,6 +24,9 @@ def attach(model: DomainNetworks, data: Any, device: torch.device) -> None:
         if own != other:
             odd = sorted(set(own or []) ^ set(other or []), key=str)[:5]
             raise UsageError(f"The data and the model differ in their {key} ({odd}). Use the run's data, {_START_ANEW}")
+    if hasattr(data, "shuffle_rows"):
+        least = model.method.batch_size(sum(model.spec["counts"]))
+        data.shuffle_rows(max(data.batch_size, least) if model.one_pass else None)
     if hasattr(data, "use_encoder") and model.backbone is None:
         data.use_encoder(None)
     elif hasattr(data, "use_encoder") and model.backbone is not None:

@@ -24,7 +24,6 @@ Encoding = list[dict[str, Any]]
 Values = dict[str, np.ndarray]
 MAX_CATEGORIES = 1000
 KEPT_CATEGORIES = 255  # of a column that has more than MAX_CATEGORIES
-QUANTILES = 33
 _ROWS_PER_CHUNK = 1024
 _DATE = re.compile(r"[0-9]{1,4}[-/. ]\w{1,9}[-/. ][0-9]{1,4}([ T].*)?|\w{3,9}\.? [0-9]{1,2},? [0-9]{4}")
 _DECORATED = re.compile(r"[(]?[-+<>~]?\s?[$€£¥']?\s?[-+]?[0-9][0-9.,\s]*([%$€£¥)-]|\s[A-Za-z]{1,3})?")
@@ -97,16 +96,14 @@ def encode(values: Values, encoding: Encoding) -> np.ndarray:
     return inputs
 
 
-def quantiles(values: Values, encoding: Encoding, rows: np.ndarray) -> list[list[float] | None]:
-    """For every encoded input, evenly spaced quantiles of its known values in the given rows. None for one-hot ones."""
-    found: list[list[float] | None] = []
+def levels(values: Values, encoding: Encoding, rows: np.ndarray) -> list[int]:
+    """For every encoded input, how many different values it has in the given rows."""
+    found: list[int] = []
     for column in encoding:
         if "categories" in column:
-            found += [None] * len(column["categories"])
+            found += [2] * len(column["categories"])
         else:
-            cells = values[column["name"]][rows]
-            known = np.sort(cells[~np.isnan(cells)])  # quicker than the partitions that np.quantile makes
-            found.append(np.quantile(known if len(known) else [column["mean"]], np.linspace(0, 1, QUANTILES)).tolist())
+            found.append(len(np.unique(values[column["name"]][rows])))
     return found
 
 

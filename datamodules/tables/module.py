@@ -156,7 +156,7 @@ class TableDataModule(SplitDataModule):
             "input_kind": "table",
             "input_mean": means,
             "input_std": columns.scaling(encoding, "std", 1.0),
-            "input_quantiles": model.get("input_quantiles") or columns.quantiles(values, encoding, rows),
+            "input_levels": model.get("input_levels") or columns.levels(values, encoding, rows),
             "columns": encoding,
             "domain_column": self._domain,
             "decimal": decimal,

@@ -25,7 +25,7 @@ def test_one_row_is_served_as_the_model_numbers_it(trained):
         data.summary()
     for _ in range(2):
         data.adopt(trained.spec)
-        for key in ("domains", "classes", "input_shape", "columns", "input_quantiles"):
+        for key in ("domains", "classes", "input_shape", "columns", "input_levels"):
             assert data.spec[key] == trained.spec[key]
     assert data.spec["counts"] == [0, 0, 1] and data.spec["class_counts"] == [[0, 0], [0, 0], [0, 1]]
     (batch,) = data.train_dataloader()

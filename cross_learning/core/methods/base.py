@@ -1,6 +1,6 @@
 """The contract of a method, and what the training loop shows it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from cross_learning.core.distances import Distance
-from cross_learning.core.factories import Part
+from cross_learning.core.factories import Factory, Part
 
 if TYPE_CHECKING:
     from cross_learning.core.model import DomainNetworks
@@ -38,13 +38,22 @@ class Step:
         """f_t(x): each row's output from its domain's network."""
         if self.model.tasks is None or self.model.pooled:
             return self.central
+        if self.model.tasks.shares_central:
+            return self._both[0]
         return self._finished(self.model.tasks(self.inputs, self.domains, self.sizes))
 
     @cached_property
     def central(self) -> Tensor:
         """g(x): each row's output from the central network."""
         assert self.model.central is not None
+        if self.model.tasks is not None and self.model.tasks.shares_central and not self.model.pooled:
+            return self._both[1]
         return self._finished(self.model.central(self.inputs))
+
+    @cached_property
+    def _both(self) -> list[Tensor]:
+        assert self.model.tasks is not None
+        return [self._finished(outputs) for outputs in self.model.tasks.with_central(self.inputs, self.domains)]
 
     @cached_property
     def loss(self) -> Tensor:
@@ -74,6 +83,10 @@ class Epoch:
     """As seen during the epoch's steps."""
     exact: Callable[[], Mapping[str, np.ndarray]]
     """Makes a further pass, in eval mode and at the present weights."""
+    collect: Callable[[str, Callable[[Step], dict[str, Tensor]]], dict[str, Tensor]]
+    """Given train or val and a function of a step, gathers its per-row values for all samples, in eval mode."""
+    last: bool = False
+    """Whether the trainer plans no further epoch."""
 
 
 class Method(Part):
@@ -90,6 +103,14 @@ class Method(Part):
     """Share of the epochs in which the central network trains alone, on all domains. The tasks then start from it."""
     distance: Distance | None = None
     """If set, the distance between f_t(x) and g(x) is measured and logged for each domain."""
+    weighting: str | None = None
+    """domain or sample, if the method depends on it."""
+    weights: Any = None
+    """An `nn.Module` of the method's own, if `setup` makes one. It is trained, and stored until the run is finished."""
+    selects_epoch = False
+    """Whether the method itself keeps the best weights in the model, so that the last checkpoint is the best."""
+    finished = False
+    """Set it in `after_epoch` to end the run."""
     model: "DomainNetworks"
 
     def objective(self, step: Step) -> Tensor:
@@ -106,6 +127,9 @@ class Method(Part):
     def setup(self) -> None:
         """Called once the networks are built."""
 
+    def begin(self, epoch: Epoch) -> None:
+        """Called before the first step of a run that inherits no weights."""
+
     def start(self) -> None:
         """Called when training starts or resumes, with the networks on their device."""
 
@@ -115,6 +139,22 @@ class Method(Part):
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
         """Take back what `state_dict` gave."""
+
+    def network(self, option: Factory | None) -> Factory | None:
+        """The network to build, given the option."""
+        return option
+
+    def batch_size(self, rows: int) -> int:
+        """With adapters, a step has at least this many rows, given the number of training rows."""
+        return 1
+
+    def adapt(self, epoch: Epoch) -> bool:
+        """Fit new domains directly and return True, if the method can. Otherwise they are trained by its steps."""
+        return False
+
+    def path(self) -> Sequence[Mapping[str, float]]:
+        """Points for TensorBoard to show under path/ when the run ends."""
+        return []
 
     def trains_central(self) -> bool | Tensor:
         """Whether the last step trained the central network. One that was never trained is not scored or served."""

@@ -29,7 +29,9 @@ class Constrained(Method):
 
     def setup(self) -> None:
         domains, given = self.model.spec["domains"], self._given
-        if isinstance(given, dict):
+        if (earlier := self.model.spec.get("epsilon_by_domain")) and isinstance(given, dict | list | tuple):
+            given = [earlier.get(name, np.median(list(earlier.values()))) for name in domains]  # domains were added
+        elif isinstance(given, dict):
             require(set(given) == set(domains), f"`epsilon` names {list(given)}. Name exactly the domains {domains}.")
             given = [given[name] for name in domains]
         elif isinstance(given, list | tuple):

@@ -27,16 +27,22 @@ class Parametric(Constrained):
     def __init__(self, epsilon: Epsilon = 1.0) -> None:
         super().__init__(epsilon)
 
+    def setup(self) -> None:
+        super().setup()
+        if self.model.tasks is not None and self.model.central is not None:
+            self.model.tasks.weights()  # which says why, if these task networks cannot be projected
+
     def start(self) -> None:
         assert self.model.central is not None
         device = self.model.separated.device
         self._bounds = torch.tensor(self.epsilon, dtype=wide_dtype(device), device=device)
+        self._bounds[self.model.tensor(self.model.spec["counts"]) == 0] = torch.inf  # such a domain must not move
         self._norms = [layer for layer in self.model.central.modules() if isinstance(layer, _BatchNorm)]
 
     @torch.no_grad()
     def after_step(self, step: Step) -> None:
         with torch.autocast(self._bounds.device.type, enabled=False):
-            moves, shift = project(self._offsets(), self._bounds)
+            moves, shift = project(self._offsets(), self._bounds, self.model.shared_is_fixed)
         for move, weight, _ in self._with_weights(moves):
             weight.add_(move)
         for move, weight in self._by_parameter(shift[None]):

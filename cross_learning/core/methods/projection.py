@@ -46,11 +46,14 @@ def solve(gram: Tensor, epsilon: Tensor) -> tuple[Tensor, Tensor]:
     return c, shares
 
 
-def project(offsets: Tensor, epsilon: Tensor) -> tuple[Tensor, Tensor]:
+def project(offsets: Tensor, epsilon: Tensor, fixed_centre: bool = False) -> tuple[Tensor, Tensor]:
     """Given the rows a_t - a_g, return what to add to the tasks' weights, and to the centre's.
 
     The iteration runs in the dtype of `epsilon`. Tasks inside their ball get exactly 0.
     """
+    if fixed_centre:
+        shares = (1 - epsilon / offsets.norm(dim=1)).clamp_min(0).to(offsets.dtype)
+        return -offsets * shares[:, None], torch.zeros_like(offsets[0])
     c, shares = (values.to(offsets.dtype) for values in solve((offsets @ offsets.T).to(epsilon.dtype), epsilon))
     shift = c @ offsets
     return (shift - offsets).mul_(shares[:, None]), shift

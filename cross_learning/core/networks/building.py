@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import inspect
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 
 from cross_learning.core.factories import Factory, resolve
 from cross_learning.core.networks.built_in import NETWORKS
+from cross_learning.core.networks.table import TableNetwork
 from cross_learning.errors import UsageError, require
 
 _FAILURES = (RuntimeError, ValueError, AssertionError, IndexError, TypeError, KeyError, AttributeError)
@@ -58,12 +60,14 @@ def last_linear(network: nn.Module) -> str:
     return [name for name, module in network.named_modules() if isinstance(module, nn.Linear) or not name][-1]
 
 
-def make_network(factory: Factory | None, input_shape: Any, num_outputs: int) -> nn.Module:
+def make_network(factory: Factory | None, input_shape: Any, num_outputs: int, spec: Mapping[str, Any]) -> nn.Module:
     """Copy a built network, or call a factory with as much of the input's shape and the outputs as it takes."""
     if isinstance(factory, nn.Module):
         return copy.deepcopy(factory)
     require(factory or not isinstance(input_shape, Mapping), "The inputs are dicts. Give a `network` that takes them.")
     make = resolve(factory or ("small_cnn" if len(input_shape) == 3 else "mlp"), "network", NETWORKS)
+    if getattr(make, "func", make) is TableNetwork:
+        make = functools.partial(make, spec=spec)
     try:
         parameters = inspect.signature(make).parameters
     except ValueError as error:
@@ -125,7 +129,7 @@ def _spread_dict(network: nn.Module, args: tuple[Any, ...], kwargs: Any) -> tupl
 def checked(network: nn.Module, example: Any, num_outputs: int) -> nn.Module:
     """Make a network give one tensor, check its shape, and switch to the faster channels-last layout if it can."""
     require(any(p.requires_grad for p in network.parameters()), "The network has no weights to train. Give another.")
-    if not (isinstance(network, nn.Sequential) and isinstance(network[-1], nn.Linear)):  # which needs no hook
+    if not isinstance(network[-1] if isinstance(network, nn.Sequential) else network, nn.Linear | TableNetwork):
         network.register_forward_hook(_keep_logits)
     if isinstance(example, Mapping) and set(example) <= set(inspect.signature(network.forward).parameters):
         network.register_forward_pre_hook(_spread_dict, with_kwargs=True)

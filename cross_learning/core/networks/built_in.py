@@ -2,10 +2,11 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from torch import nn
 
+from cross_learning.core.networks.table import TableNetwork
 from cross_learning.errors import require
 
 
@@ -61,4 +62,6 @@ def alexnet(input_shape: Sequence[int], num_outputs: int, dropout: float = 0.5) 
     return network
 
 
-NETWORKS = {network.__name__: network for network in (small_cnn, mlp, linear, alexnet)}
+NETWORKS: dict[str, Callable[..., nn.Module]] = {
+    network.__name__: network for network in (small_cnn, mlp, linear, alexnet)
+} | {"table": TableNetwork}

@@ -20,6 +20,9 @@ class TaskNetworks(nn.Module, abc.ABC):
     `example` is two rows of input. Rows come grouped by domain, and `sizes` holds each domain's number of rows.
     """
 
+    shares_central = False
+    """Whether the tasks are built on the central network itself. One pass then serves all domains: see `with_central`."""
+
     @abc.abstractmethod
     def forward(self, inputs: Any, domains: Tensor, sizes: list[int]) -> Tensor:
         """Each row's output from its domain's network."""
@@ -31,6 +34,14 @@ class TaskNetworks(nn.Module, abc.ABC):
     @abc.abstractmethod
     def start_from(self, central: nn.Module) -> None:
         """Make every task equal to a network, as after a warm start."""
+
+    def with_central(self, inputs: Any, domains: Tensor) -> tuple[Tensor, Tensor]:
+        """With `shares_central`: each row's output from its domain's network, and from the central one."""
+        raise NotImplementedError
+
+    def shared(self) -> list[nn.Module]:
+        """The parts that all domains use, which stay fixed while only some domains train."""
+        return []
 
     def groups(self) -> list[nn.Module]:
         """The parts that each get one of the optimizer's parameter groups."""

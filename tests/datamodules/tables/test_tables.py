@@ -158,10 +158,10 @@ def test_a_split_column_that_is_used_as_a_feature_gets_a_note():
     assert "set split" in csv_data(with_split(lambda i: ",test" if i < 5 else ",train")).summary()["problems"][0]
 
 
-def test_quantiles_are_those_of_the_known_training_values():
+def test_levels_are_counted_in_the_training_rows():
     rows = "".join(f"a,{'pq'[i % 2]},{2 * i},{i}.5,train\n" for i in range(33))
     data = csv_data(f"site,kind,x,y,part\n{rows}a,p,,1,train\na,p,999,1,test\n", split="part", val_fraction=0)
-    assert data.spec["input_quantiles"] == [None, None, list(range(0, 65, 2))]
+    assert data.spec["input_levels"] == [2, 2, 34]  # a missing value is one more
 
 
 @pytest.mark.parametrize(("levels", "kept"), [(1000, 1000), (1001, 255)])

@@ -1,0 +1,11 @@
+# Sharing that sets itself, for a table with a domain column. `fit` lays this under your options for any table, unless
+# you name another method, network or way of training.
+#   cross-learning fit --data.root sites.csv --data.domain site --data.target y
+model:
+  epsilon: auto  # on the table network, with adapters
+data:
+  class_path: datamodules.TableDataModule
+  init_args:
+    val_fraction: 0.2
+trainer:
+  max_epochs: 60  # it usually stops earlier
