@@ -91,10 +91,10 @@ class TableDataModule(SplitDataModule):
         samples.problems = list(_notes(values))
         if self._group and self._group in table:
             samples.groups = fingerprints(map(name_key, table.text(self._group)))
-        if self._split and self._split in table:
+        if self._split and self._split in table and any(table.text(self._split, allow_empty=True)):
             samples.stages = np.array(table.stages(self._split))
         elif self._split:
-            samples.problems.append(f"There is no column {self._split!r}, so this table states no split.")
+            samples.problems.append(f"The column {self._split!r} is empty or absent, so it states no split.")
         return samples
 
     def _read_features(self, table: Table, skipped: set[str], spec: dict[str, Any] | None) -> columns.Values:
@@ -156,7 +156,7 @@ class TableDataModule(SplitDataModule):
             "input_kind": "table",
             "input_mean": means,
             "input_std": columns.scaling(encoding, "std", 1.0),
-            "input_quantiles": model.get("input_quantiles") or columns.quantiles(values, encoding, rows),
+            "input_levels": model.get("input_levels") or columns.levels(values, encoding, rows),
             "columns": encoding,
             "domain_column": self._domain,
             "decimal": decimal,

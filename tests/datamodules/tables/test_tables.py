@@ -158,10 +158,10 @@ def test_a_split_column_that_is_used_as_a_feature_gets_a_note():
     assert "set split" in csv_data(with_split(lambda i: ",test" if i < 5 else ",train")).summary()["problems"][0]
 
 
-def test_quantiles_are_those_of_the_known_training_values():
+def test_levels_are_counted_in_the_training_rows():
     rows = "".join(f"a,{'pq'[i % 2]},{2 * i},{i}.5,train\n" for i in range(33))
     data = csv_data(f"site,kind,x,y,part\n{rows}a,p,,1,train\na,p,999,1,test\n", split="part", val_fraction=0)
-    assert data.spec["input_quantiles"] == [None, None, list(range(0, 65, 2))]
+    assert data.spec["input_levels"] == [2, 2, 34]  # a missing value is one more
 
 
 @pytest.mark.parametrize(("levels", "kept"), [(1000, 1000), (1001, 255)])
@@ -200,3 +200,8 @@ def test_notes_stay_few_with_many_domains():
     rows = "".join(f"s{mark}{i},{i % 7},{'pq'[i % 2]}\n" for i in range(200) for mark in ("", "-"))
     problems = csv_data(f"site,x,y\n{rows}").summary()["problems"]
     assert len(problems) == 3 and "199 more pairs" in problems[0] and "400 domains" in problems[1]
+
+
+def test_an_empty_split_column_leaves_the_split_to_be_drawn_with_a_note():
+    summary = csv_data(with_split(lambda i: ","), split="part").summary()
+    assert summary["domains"]["a"]["test"] == 5 and "'part' is empty" in summary["problems"][0]
