@@ -1,13 +1,13 @@
 """The little that several ranks need beyond Lightning's DDP."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 import torch
 import torch.distributed as dist
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.plugins.environments import SLURMEnvironment, TorchElasticEnvironment
-from torch import Tensor, nn
+from torch import Tensor
 
 from cross_learning.core.task_networks.base import trainable
 from cross_learning.errors import require
@@ -50,17 +50,32 @@ def gather(tensor: Tensor, trainer: Trainer) -> Tensor:
     return torch.stack(parts)
 
 
-def backward(module: LightningModule, objective: Tensor, networks: Callable[[], list[nn.Module]]) -> list[nn.Module]:
-    """Run the backward pass. Under DDP, return the networks that the objective does not depend on.
+def backward(module: LightningModule, objective: Tensor) -> set[Tensor]:
+    """Run the backward pass. Under DDP, return the parameters that this rank's objective does not depend on.
 
     DDP waits for a gradient of every parameter, so one that is unused would hang the job. Each gets a gradient of 0.
     """
     if module.trainer.world_size == 1:
         module.manual_backward(objective)
-        return []
+        return set()
     used = _parameters_behind(objective)
-    module.manual_backward(objective + _zero_depending_on(p for p in trainable(module) if p not in used))
-    return [network for network in networks() if used.isdisjoint(network.parameters())]
+    unused = [parameter for parameter in trainable(module) if parameter not in used]
+    module.manual_backward(objective + _zero_depending_on(unused))
+    return set(unused)
+
+
+def drop_unused_gradients(module: LightningModule, unused: set[Tensor]) -> None:
+    """Remove the zero gradients of the parameters that no rank used, or weight decay and momentum would move them."""
+    if module.trainer.world_size > 1:
+        parameters = trainable(module)
+        users = torch.ones(len(parameters), device=module.device)
+        for i, parameter in enumerate(parameters):
+            if parameter in unused and parameter.grad is not None:
+                users[i] = parameter.grad.any()  # from an earlier batch, when gradients accumulate
+        dist.all_reduce(users)
+        for parameter, count in zip(parameters, users.tolist(), strict=True):
+            if not count:
+                parameter.grad = None
 
 
 def spend_first_backward(module: LightningModule) -> None:
@@ -70,7 +85,7 @@ def spend_first_backward(module: LightningModule) -> None:
     the first step after a resume would round differently from the same step of a run that never stopped.
     """
     if module.trainer.world_size > 1:
-        backward(module, torch.zeros((), device=module.device), list)
+        backward(module, torch.zeros((), device=module.device))
         module.zero_grad()
 
 

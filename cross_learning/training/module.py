@@ -216,12 +216,13 @@ class DomainModule(DomainNetworks, StoredModule):
             objective = step.total(step.loss) / (len(self._counts) if self.pooled else 1)
         first = batch_idx - batch_idx % accumulate
         group = min(accumulate, steps - first)
-        unused = distributed.backward(self, objective / group, self.networks)
+        unused = distributed.backward(self, objective / group)
         self._boards["train"].add(step, batch["weights"] * self._counts[batch["domains"]])
         if batch_idx + 1 < first + group:
             return
-        for network in (*unused, *self._fixed):
-            network.zero_grad()  # so that weight decay and momentum leave it alone, as on one rank
+        distributed.drop_unused_gradients(self, unused)
+        for network in self._fixed:
+            network.zero_grad()  # so that weight decay and momentum leave it alone
         optimizer = cast(Optimizer, self.optimizers())
         optimizer.step()
         optimizer.zero_grad()
