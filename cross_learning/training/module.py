@@ -247,7 +247,8 @@ class DomainModule(DomainNetworks, StoredModule):
         last = self.current_epoch + 1 == self.optimization.epochs(self.trainer)
         epoch = epoch_over(self, self._data, totals := board.totals(), last)
         self._synchronize()
-        self.history.append({} if self.at_extreme else self.method.after_epoch(epoch))
+        logged = {} if self.at_extreme else self.method.after_epoch(epoch) or {}
+        self.history.append({tag: float(value) for tag, value in logged.items()})  # a checkpoint holds builtins only
         rate = float(self.trainer.optimizers[0].param_groups[0]["lr"])
         dashboard.forget_validation(self.trainer)
         dashboard.publish(

@@ -64,6 +64,17 @@ def test_a_method_given_as_an_instance_is_left_alone_stored_and_resumed_with_its
     assert [epoch["strength"] for epoch in resumed.history] == [0.5, 1, 2]
 
 
+@pytest.mark.parametrize("log", [lambda losses: {"worst": losses.max()}, lambda losses: None])
+def test_a_method_may_log_numpys_numbers_or_nothing(log):
+    class Logging(Proximal):
+        def after_epoch(self, epoch):
+            return log(epoch.running["loss"])
+
+    (run := trainer()).fit(model := CrossLearning(Logging), datamodule(tensors()))
+    run.save_checkpoint("model.ckpt")
+    assert load("model.ckpt", method=Logging).history == model.history
+
+
 def test_a_users_task_networks_are_the_plain_loop():
     model = Agnostic(**plain(task_networks="tests.own_parts.Intercepts"))
     shared = started(model, data := datamodule(domains := tensors())).shared
