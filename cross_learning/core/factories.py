@@ -85,9 +85,8 @@ def resolve(factory: Factory, option: str, built_in: Mapping[str, Callable[..., 
         found = pkgutil.resolve_name(factory)
     except (ImportError, AttributeError, ValueError, TypeError) as error:
         cause = f" ({error})" if "." in str(factory) else ""
-        raise UsageError(
-            f"Unknown {option} {factory!r}{cause}. Use one of {', '.join(built_in)}, or an import path."
-        ) from error
+        names = f"one of {', '.join(built_in)}, or " if built_in else ""
+        raise UsageError(f"Unknown {option} {factory!r}{cause}. Use {names}an import path.") from error
     if inspect.ismodule(found):  # as in torchvision.models, where alexnet is both a file and the function in it
         found = getattr(found, found.__name__.rpartition(".")[2], found)
     require(callable(found), f"{option} {factory!r} cannot be called. Name a class or a function.")

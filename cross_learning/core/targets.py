@@ -1,5 +1,6 @@
 """What is predicted: classes, numbers or label sets. A target has the loss, the metrics and the decoding."""
 
+import copy
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -202,8 +203,19 @@ def make_target(spec: Spec, option: Factory | None, loss: Factory | None, class_
     weights = {} if class_weights is None else {"class_weights": class_weights}
     target = build(option, "target", TARGETS, Target, spec, **weights)
     if loss is not None:
-        function = resolve(loss, "loss", {})
-        if "reduction" in inspect.signature(function).parameters:  # as in all of torch's losses
-            function = functools.partial(function, reduction="none")
-        target.custom_loss = function() if inspect.isclass(getattr(function, "func", function)) else function
+        target.custom_loss = _per_row(resolve(loss, "loss", {}))
     return target
+
+
+def _per_row(loss: Any) -> Callable[[Tensor, Tensor], Tensor]:
+    """Make a loss from a function, a class or a built module, without the mean that torch's losses take."""
+    if isinstance(loss, nn.Module) and hasattr(loss, "reduction"):
+        unreduced: Any = copy.deepcopy(loss)
+        unreduced.reduction = "none"
+        return unreduced
+    try:
+        if "reduction" in inspect.signature(loss).parameters:
+            loss = functools.partial(loss, reduction="none")
+        return loss() if inspect.isclass(getattr(loss, "func", loss)) else loss
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"Cannot make `loss` ({error.__cause__ or error}). Check its init_args.") from error

@@ -137,15 +137,24 @@ def test_a_target_or_a_loss_trains_as_the_plain_loop_does(options, domains, loss
     start = started(model := Agnostic(**plain(**options)), data)
     (run := trainer(STEPS)).fit(model, data)
     run.save_checkpoint("model.ckpt")
+    loaded = load("model.ckpt", **options if isinstance(options.get("loss"), nn.Module) else {})
     for name, (x, y) in domains.items():
         network = copy.deepcopy(start)
         descend(network.parameters(), lambda network=network, x=x, y=y: loss(network(x), y))
-        torch.testing.assert_close(flat(load("model.ckpt").network_for(name)), flat(network))
+        torch.testing.assert_close(flat(loaded.network_for(name)), flat(network))
 
 
-def test_a_loss_of_the_whole_batch_is_refused():
-    with pytest.raises(UsageError, match="a value per row"):
-        trainer().fit(Agnostic(loss=lambda outputs, targets: outputs.sum()), datamodule(tensors()))
+@pytest.mark.parametrize(
+    ("loss", "message"),
+    [
+        (lambda outputs, targets: outputs.sum(), "a value per row"),
+        ({"class_path": "torch.nn.HuberLoss", "init_args": {"width": 1}}, "'width'.*init_args"),
+        ("huber", "Use an import path"),
+    ],
+)
+def test_an_unusable_loss_is_refused(loss, message):
+    with pytest.raises(UsageError, match=message):
+        trainer().fit(Agnostic(loss=loss), datamodule(tensors()))
 
 
 def test_a_domain_is_trained_and_scored_on_its_own_classes_alone():
