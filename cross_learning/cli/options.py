@@ -79,9 +79,19 @@ def _split_arguments(args: Sequence[str]) -> tuple[list[Settings], list[str]]:
     if "--model.method" in others and "--model" not in classes:
         classes += ["--model", _ANY_METHOD]
     for config in configs:
-        if isinstance(model := config.get("model"), dict) and "method" in model:
-            config["model"] = {"class_path": _ANY_METHOD, "init_args": model}
+        if options := _options_with_a_method(config.get("model")):
+            config["model"] = {"class_path": _ANY_METHOD, "init_args": options}
     return configs, classes + others
+
+
+def _options_with_a_method(model: Any) -> Settings | None:
+    """The options of a config's model, if it names a method and no module."""
+    if not isinstance(model, dict):
+        return {"method": model} if _is_method(model) else None
+    if "class_path" in model:
+        return {"method": model} if _is_method(model["class_path"]) else None
+    options = model.get("init_args", model)
+    return options if isinstance(options, dict) and "method" in options else None
 
 
 def _is_method(name: str) -> bool:
