@@ -63,12 +63,12 @@ class Counts(Target):
 
 
 class Shifted(nn.Module):
-    def __init__(self, shared, shift):
+    def __init__(self, trunk, shift):
         super().__init__()
-        self.shared, self.shift = shared, shift
+        self.trunk, self.shift = trunk, shift
 
     def forward(self, inputs):
-        return self.shared(inputs) + self.shift
+        return self.trunk(inputs) + self.shift
 
 
 class Intercepts(TaskNetworks):
@@ -76,18 +76,21 @@ class Intercepts(TaskNetworks):
 
     def __init__(self, network, count, example):
         super().__init__()
-        self.shared = copy.deepcopy(network)
+        self.trunk = copy.deepcopy(network)
         outputs = copy.deepcopy(network).eval()(example).shape[1]
         self.shifts = nn.ParameterList(torch.zeros(outputs) for _ in range(count))
 
     def forward(self, inputs, domains, sizes):
-        return self.shared(inputs) + torch.stack(list(self.shifts))[domains]
+        return self.trunk(inputs) + torch.stack(list(self.shifts))[domains]
 
     def network(self, domain):
-        return Shifted(self.shared, self.shifts[domain])
+        return Shifted(self.trunk, self.shifts[domain])
 
     def start_from(self, central):
-        self.shared.load_state_dict(central.state_dict())
+        self.trunk.load_state_dict(central.state_dict())
+
+    def shared(self):
+        return [self.trunk]
 
 
 class Tightening(Proximal):

@@ -37,6 +37,7 @@ def shortened(line):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.slow
 def test_the_examples_run(page, tmp_path, cli, no_downloads, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     image_tree(tmp_path / "photos")

@@ -1,10 +1,13 @@
 """The benchmark scripts run, at a size that measures nothing."""
 
 import numpy as np
+import pytest
 
 from benchmarks import ranking, sharing, speed, stability
 from tests.helpers import QUICK, image_tree, picture
 from tests.training.cluster.processes import finish, started
+
+pytestmark = pytest.mark.slow
 
 
 def rows(capsys):

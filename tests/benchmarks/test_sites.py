@@ -100,6 +100,7 @@ def test_generated_sites_are_uneven_and_all_train():
 
 @pytest.mark.parametrize("classes", [0, 2, 3])
 @pytest.mark.parametrize("name", table.RIVALS)
+@pytest.mark.slow
 def test_peers_use_the_site_and_serve_unknown_ones(name, classes):
     case = table.make_case(source(4, classes=classes), 101)
     predict, _, tried = PEERS[name].tune(case, seconds=0)
@@ -129,6 +130,7 @@ def test_shards_divide_the_work():
     assert first | second == both and not first & second
 
 
+@pytest.mark.slow
 def test_a_run_resumes_and_reports_what_exists(data, tmp_path, capsys):
     work = tmp_path / "work"
     args = [str(data), str(work), "--sets", "school", "landmine", "--seconds", "0", "--methods", "linear"]

@@ -26,6 +26,7 @@ print(libc.sbrk(0) - before)
     ("tuning", "kept"),
     [({}, True), ({"MALLOC_MMAP_MAX_": "65536"}, False), ({"GLIBC_TUNABLES": "glibc.malloc.mmap_max=65536"}, False)],
 )
+@pytest.mark.slow
 def test_a_freed_block_stays_on_the_heap(tuning, kept):
     untuned = {name: value for name, value in os.environ.items() if not name.startswith(("MALLOC_", "GLIBC_"))}
     output = subprocess.check_output([sys.executable, "-c", KEPT_BYTES, allocator.__file__], env=untuned | tuning)

@@ -58,6 +58,7 @@ def test_typed_options_win_over_a_config_wherever_it_stands(tree, cli):
     assert (settings["model"]["init_args"]["lr"], settings["model"]["init_args"]["epsilon"]) == (0.5, float("inf"))
 
 
+@pytest.mark.slow
 def test_the_office_home_preset_takes_alexnet_steps_at_224_px(tmp_path, cli):
     image_tree(tmp_path / "home", ("Art", "Clipart", "Product", "Real_World"), ("Alarm_Clock", "Bed"), 3)
     summary = json.loads(cli("inspect --config office_home --data.root home --json").out)
@@ -136,6 +137,7 @@ def test_a_table_trains_by_its_ending_and_is_tested_with_the_stored_encoding(cli
 
 
 @pytest.mark.parametrize("name", ["timm/resnet18.a1_in1k", "torchvision/resnet18"])
+@pytest.mark.slow
 def test_cached_features_are_computed_once_and_train_as_the_backbone_does(tree, cli, no_downloads, monkeypatch, name):
     options = f"{IMAGES} --data.image_size 32 --model.backbone {name}"
     cli(f"prepare {options}")

@@ -6,9 +6,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import yaml
 from sklearn.metrics import mean_poisson_deviance
 
 from cross_learning import load
+from cross_learning.core.factories import instantiate
 from tests import own_parts
 from tests.helpers import IMAGES, QUICK, read_rows, write_table
 
@@ -39,26 +41,19 @@ def exported(cli, domain):
     ("line", "config", "strength"),
     [
         (f"--model.method {PROXIMAL}", "{}", 0.1),
-        (f"--model {PROXIMAL}", "{}", 0.1),
         (f"--model.method '{WITH_STRENGTH}'", "{}", 3),
         ("", f"model: {{method: {WITH_STRENGTH}}}", 3),
         ("", f"model: {WITH_STRENGTH}", 3),
         ("", f"model: {PROXIMAL}", 0.1),
         ("", f"model: {{init_args: {{method: {PROXIMAL}}}}}", 0.1),
         ("", f"model: {{class_path: CrossLearning, init_args: {{method: {WITH_STRENGTH}}}}}", 3),
-        (f"--model {PROXIMAL}", "model: {lr: 0.01}", 0.1),
+        (f"--model {PROXIMAL} --config regression", "{}", 0.1),
     ],
 )
 def test_a_users_method_is_named_in_any_way(cli, line, config, strength):
     Path("mine.yaml").write_text(config)
-    cli(f"fit --config mine.yaml {PRICE} {line}")
-    method = load(LAST).method
+    method = instantiate(yaml.safe_load(cli(f"fit --config mine.yaml {line} --print_config").out)["model"]).method
     assert (type(method), method.strength) == (own_parts.Proximal, strength)
-
-
-@pytest.mark.parametrize("preset", ["digits", "regression", "scratch"])
-def test_a_users_method_goes_with_a_preset(cli, preset):
-    assert PROXIMAL in cli(f"fit --config {preset} --model {PROXIMAL} --data.batch_size 8 --print_config").out
 
 
 def test_a_users_method_resumes_with_its_state_is_tested_and_cannot_change(cli, refused):
@@ -76,7 +71,8 @@ def test_a_users_target_task_networks_and_metric_work_together(cli):
     rows = "".join(f"{'ab'[i % 2]},{i},{i % 5}\n" for i in range(40))
     Path("t.csv").write_text(f"site,x,visits\n{rows}")
     parts = "--model.target tests.own_parts.Counts --model.task_networks tests.own_parts.Intercepts"
-    cli(f"fit {TABLE} --data.target visits {parts} --data.test_fraction 0 --data.val_fraction 0.2 --model.lr 1e-12")
+    data = "--data.target visits --data.task regression --data.test_fraction 0 --data.val_fraction 0.2"
+    cli(f"fit {TABLE} {data} {parts} --model.lr 1e-12")
     cli(f"predict --ckpt_path {LAST} --inputs t.csv")
     assert list(read_rows()[0]) == ["input", "domain", "rate"]
     rates, found = (

@@ -89,6 +89,7 @@ print(json.dumps(found))
 """
 
 
+@pytest.mark.slow
 def test_exported_networks_match_in_a_process_without_the_package(tree, cli, no_downloads):
     write_table(Path("t.csv"))
     cases = {

@@ -46,6 +46,7 @@ def test_integer_inputs_keep_their_dtype():
 
 
 @pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.slow
 def test_dict_inputs_stay_dicts_and_move_to_the_device(workers):
     items = [({"ids": torch.full((3,), i), "age": i / 2, "mask": torch.ones(3).bool()}, i % 2) for i in range(4)]
     data = DomainDataModule({"a": items}, test_fraction=0, num_workers=workers)

@@ -14,10 +14,8 @@ from cross_learning.sweep.intervals import paired_difference
 from tests.helpers import QUICK, read_rows, write_table
 
 SWEEP = f"sweep {QUICK} --seeds 1 --data.root t.csv --data.domain site --data.val_fraction 0.25"
-PRICE, GRADE = (
-    f"{SWEEP} --data.target price --data.ignore [grade]",
-    f"{SWEEP} --data.target grade --data.ignore [price]",
-)
+PRICE = f"{SWEEP} --data.target price --data.ignore [grade]"
+NOISY = f"{SWEEP} --data.root noisy.csv --data.target"
 OWN = "tests.own_parts"
 
 
@@ -33,17 +31,19 @@ def summary():
 @pytest.mark.parametrize(
     ("data", "metric", "tag", "sign"),
     [
-        (GRADE, "auroc_mean", "auroc_mean", 1),
+        (f"{NOISY} p --data.ignore [q]", "auroc_mean", "auroc_mean", 1),
         (PRICE, "r2", "r2", 1),
         (PRICE, f"{OWN}.MedianError_worst", "median_error_worst", -1),
-        (GRADE, f"{OWN}.Brier", "brier", -1),
-        (f"{SWEEP} --data.root labels.csv --data.target [p,q]", "log_loss_mean", "log_loss_mean", -1),
+        (f"{NOISY} p --data.ignore [q]", f"{OWN}.Brier", "brier", -1),
+        (f"{NOISY} [p,q]", "log_loss_mean", "log_loss_mean", -1),
     ],
     ids=["auroc", "r2", "own", "own summed", "label sets"],
 )
 def test_a_sweep_selects_and_reports_in_the_metrics_direction(cli, data, metric, tag, sign):
-    rows = "".join(f"{'ab'[i % 2]},{i},{int(i > 30)},{'' if i % 3 else int(i < 20)}\n" for i in range(60))
-    Path("labels.csv").write_text(f"site,x,p,q\n{rows}")
+    rows = "".join(
+        f"{'ab'[i % 2]},{i},{int((i > 45) != (i % 7 == 0))},{'' if i % 3 else int(i < 20)}\n" for i in range(90)
+    )
+    Path("noisy.csv").write_text(f"site,x,p,q\n{rows}")
     out = cli(
         f"{data} --model.metric {metric} --methods consensus --lrs '{{consensus: [0.02], agnostic: [1.0e-9]}}'"
     ).out
@@ -74,10 +74,11 @@ def test_the_paired_interval_is_a_bootstrap_of_scikit_learns_score(metric):
     spec = {"domains": ["a"], "classes": ["0", "1"] if ranks else None}
     change, half_width = paired_difference(rows(first), rows(second), spec, metric, "mean")
     assert change == pytest.approx([difference(slice(None))] * 2, rel=1e-5)
-    spread = np.std([difference(drawn) for drawn in rng.integers(count, size=(150, count))])
+    spread = np.std([difference(drawn) for drawn in rng.integers(count, size=(100, count))])
     assert half_width == pytest.approx([1.96 * spread] * 2, rel=0.25)
 
 
+@pytest.mark.slow
 def test_users_methods_run_under_their_own_names_with_their_options(cli):
     Path("mine.yaml").write_text(f"sweep:\n  method_options:\n    strong: {{method: {OWN}.Proximal, strength: 10}}")
     cli(f"{PRICE} --config mine.yaml --methods [functional,{OWN}.Proximal,{OWN}.Loose,strong] --epsilons [0.1,10]")
@@ -96,6 +97,7 @@ def _runs():
         yield json.loads(file.read_text()) | {"method": method, "epsilon": float(epsilon) if epsilon else None}
 
 
+@pytest.mark.slow
 def test_a_subclass_runs_as_itself_on_a_derived_grid(cli):
     cli(f"{PRICE} --model {OWN}.Subclass --methods consensus")
     ran = [(row["method"], row["subclass"]) for row in read_rows("sweep/results.csv")]

@@ -35,6 +35,7 @@ def rewrite(pattern, **scores):
         file.write_text(json.dumps(result))
 
 
+@pytest.mark.slow
 def test_a_sweep_derives_its_grid_recommends_and_keeps_one_checkpoint(tree, cli):
     out = cli(SMALL).out
     selected, rows = summary()["selected"], results()
@@ -54,6 +55,7 @@ def test_a_sweep_derives_its_grid_recommends_and_keeps_one_checkpoint(tree, cli)
     assert "seed 0" not in cli(SMALL).out
 
 
+@pytest.mark.slow
 def test_selection_follows_validation_and_never_test(tree, cli):
     cli(f"{SMALL} --methods functional --epsilons [0.01,0.1]")
     rewrite("*", val=0.1, test=0.9)
@@ -65,6 +67,7 @@ def test_selection_follows_validation_and_never_test(tree, cli):
     assert "is an extreme" in out and "within noise" in out
 
 
+@pytest.mark.slow
 def test_shards_add_up_to_the_whole_and_must_agree(tree, cli, refused):
     line = f"{SMALL} --methods functional"
     cli(f"{line} --output whole")
@@ -78,6 +81,7 @@ def test_shards_add_up_to_the_whole_and_must_agree(tree, cli, refused):
     assert results() == results("whole") and Path(summary()["selected"]["checkpoint"]).exists()
 
 
+@pytest.mark.slow
 def test_a_failed_run_is_listed_and_tried_again(tree, cli, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(SharedTrunk, "training_step", lambda *args: 1 / 0)
@@ -88,6 +92,7 @@ def test_a_failed_run_is_listed_and_tried_again(tree, cli, monkeypatch):
     assert not summary()["failed"]
 
 
+@pytest.mark.slow
 def test_the_report_is_self_contained_and_names_stay_text(tmp_path, cli):
     names = ["<img src=x onerror=alert(1)>", "_$a$ & 猫"]
     image_tree(tmp_path / "images", names, ["<b>", "x"])
@@ -100,6 +105,7 @@ def test_the_report_is_self_contained_and_names_stay_text(tmp_path, cli):
     assert len(drawings) == 2 and set(names) <= {text.strip() for text in drawings[1].itertext()}
 
 
+@pytest.mark.slow
 def test_the_papers_comparison_plots_test_and_recommends_nothing(tmp_path, cli):
     image_tree(tmp_path / "images", ("Art", "Clipart", "Product", "Real World"), count=4)
     assert "nothing is recommended" in cli(f"sweep --config office_home {IMAGES}").out
@@ -109,6 +115,7 @@ def test_the_papers_comparison_plots_test_and_recommends_nothing(tmp_path, cli):
     assert [models[name]["init_args"]["weighting"] for name in ("consensus", "functional")] == ["sample", "domain"]
 
 
+@pytest.mark.slow
 def test_in_regression_the_lowest_error_is_selected(cli):
     write_table(Path("t.csv"))
     data = "--data.root t.csv --data.domain site --data.target price --data.ignore [grade]"

@@ -126,6 +126,7 @@ def test_datasets_that_were_trained_on_are_known_by_their_contents():
         trainer().test(model, reversed_order)
 
 
+@pytest.mark.slow
 def test_a_wheel_runs_a_preset_and_imports_beside_another_datamodules(tmp_path):
     project, clutter = (
         Path(__file__).parents[2],

@@ -127,6 +127,7 @@ def test_stacked_networks_train_as_separate_ones_do(kind, monkeypatch):
     torch.testing.assert_close(results[Stacked], results[Copies])
 
 
+@pytest.mark.slow
 def test_compiled_networks_train_alike_and_multipliers_cause_no_recompilation(monkeypatch):
     graphs = []
 

@@ -48,7 +48,7 @@ def test_the_proximal_method_is_the_plain_loop(task_networks):
     trainer(STEPS).fit(model, data)
     torch.testing.assert_close(flat(*map(model.network_for, [*domains, None])), flat(networks))
     assert model.history[-1] == {
-        "squared_distance": pytest.approx(sum((flat(f) - flat(central)).square().sum() for f in tasks), rel=1e-4)
+        "squared_distance": pytest.approx(sum((flat(f) - flat(central)).square().sum().item() for f in tasks), rel=1e-4)
     }
 
 
@@ -77,7 +77,7 @@ def test_a_method_may_log_numpys_numbers_or_nothing(log):
 
 def test_a_users_task_networks_are_the_plain_loop():
     model = Agnostic(**plain(task_networks="tests.own_parts.Intercepts"))
-    shared = started(model, data := datamodule(domains := tensors())).shared
+    shared = started(model, data := datamodule(domains := tensors())).trunk
     shifts = torch.zeros(3, 3, requires_grad=True)
     descend(
         [*shared.parameters(), shifts],

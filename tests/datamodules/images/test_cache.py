@@ -65,6 +65,7 @@ def build_in_processes(builder, count):
     return [job.exitcode for job in jobs]
 
 
+@pytest.mark.slow
 def test_jobs_that_start_together_build_once_even_after_a_builder_died():
     assert build_in_processes(dying_builder, 1) == [-signal.SIGKILL]
     assert not Path("cache/entry-1").exists()

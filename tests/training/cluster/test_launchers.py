@@ -32,6 +32,7 @@ def launch(launcher):
 
 
 @pytest.mark.parametrize("launcher", ["lightning", "torchrun", "slurm"])
+@pytest.mark.slow
 def test_each_launcher_gives_the_answer_of_one_process(tree, cli, launcher):
     with started(*launch(launcher)) as processes:
         output = finish(processes)
@@ -50,6 +51,7 @@ def test_a_mismatch_of_tasks_and_devices_is_refused(tree, refused, tasks, device
 
 
 @pytest.mark.parametrize("send", [os.kill, os.killpg])
+@pytest.mark.slow
 def test_sigterm_saves_and_exits_143(tree, send):
     with started((f"{JOB} --trainer.devices 2 --trainer.max_epochs 100000 --data.num_workers 1", {})) as processes:
         wait_for(LAST, processes)
@@ -59,6 +61,7 @@ def test_sigterm_saves_and_exits_143(tree, send):
     assert saved_state(LAST)["central_trained"]
 
 
+@pytest.mark.slow
 def test_the_requeue_signal_saves_and_requeues_once(tree, tmp_path):
     Path("scontrol").write_text('#!/bin/sh\necho "$@" >> requeued\n')
     Path("scontrol").chmod(0o755)
@@ -76,6 +79,7 @@ def test_the_requeue_signal_saves_and_requeues_once(tree, tmp_path):
 @pytest.mark.parametrize(
     "script", sorted((Path(__file__).parents[3] / "examples").glob("*.sbatch")), ids=lambda p: p.name
 )
+@pytest.mark.slow
 def test_the_job_scripts_run(tree, tmp_path, script):
     """srun is replaced by a script that runs its command in one small process."""
     small = f"{IMAGES} --trainer.devices 1 --trainer.num_nodes 1 --trainer.strategy auto --trainer.precision 32-true"

@@ -7,7 +7,7 @@ from tests.helpers import assert_same_state, image_tree
 from tests.training.cluster import scenarios
 from tests.training.cluster.processes import finish, started
 
-pytestmark = pytest.mark.xdist_group("ranks")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ranks")]
 
 
 @pytest.fixture(scope="module", params=[2, 3])

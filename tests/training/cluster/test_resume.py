@@ -24,6 +24,7 @@ LAST = "runs/a/checkpoints/last.ckpt"
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.slow
 def test_a_run_stopped_within_and_between_epochs_ends_bit_identical(tree, name):
     resumed, statuses = noisy(name, 1, "resumed", [(0, 0), (0, 5), (1, 3), (2, 2)])
     assert statuses == [143] * 4 + [0]
@@ -37,6 +38,7 @@ class Jittered(torch.utils.data.TensorDataset):
         return inputs + torch.randn(()) + random.random(), target
 
 
+@pytest.mark.slow
 def test_a_users_random_transforms_resume_exactly_with_any_number_of_workers():
     models = []
     for folder, stop, workers in (("whole", None, 0), ("resumed", (1, 1), 2), ("resumed", None, 1)):

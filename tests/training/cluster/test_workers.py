@@ -14,6 +14,7 @@ from tests.helpers import datamodule, tensors
 
 @pytest.mark.skipif(sys.platform != "linux", reason="workers are forked only on Linux")
 @pytest.mark.skipif(sys.version_info >= (3, 11, 10), reason="this Python does not hang in fork")
+@pytest.mark.slow
 def test_a_worker_that_hangs_inside_fork_is_replaced(monkeypatch):
     fork, children = os.fork, []
 
