@@ -1,4 +1,9 @@
-"""Low-rank structured prediction in plain torch: regress codes of the outputs under a trace norm, then decode."""
+"""Low-rank structured prediction in plain torch.
+
+Each output is encoded as a vector, its *code*. The codes are regressed on the inputs under a trace-norm penalty, and a
+predicted code is decoded to the output with the least expected loss. As in the paper, a *task* here is one part of
+that regression, such as one item's score. It is not a domain.
+"""
 
 from cross_learning.structured.estimators import RidgeEstimator, TraceNormEstimator
 from cross_learning.structured.losses import CandidateLoss, F1Loss, HammingLoss, ZeroOneLoss

@@ -3,7 +3,7 @@
     minimise  |Z W - Y|^2 / 2 + lam |W|_*,     W = U diag(sigma) V' = A B',  A = U sqrt(sigma),  B = V sqrt(sigma)
 
 A sweep moves B, A and sigma in turn. Sigma needs a move of its own: the ridge steps only rescale a singular value, so
-they would take forever to raise or to remove a small one.
+they would need very many sweeps to raise or remove a small one.
 """
 
 from abc import ABC, abstractmethod
@@ -21,7 +21,7 @@ class AlternatingRidge(ABC):
     u: Tensor
     sigma: Tensor
     v: Tensor
-    max_sweeps: int  # that are worth their cost before the subspace grows again
+    max_sweeps: int  # in one round, before the subspace grows again
 
     def __init__(self, features: Tensor, lam: float, left: Tensor, right: Tensor) -> None:
         self.lam = lam
@@ -36,7 +36,7 @@ class AlternatingRidge(ABC):
     def sweep(self) -> None: ...
 
     @abstractmethod
-    def _downhill(self) -> Tensor:
+    def _negative_gradient(self) -> Tensor:
         """Z'(Y - Z W), in the eigenbasis."""
 
     def factors(self) -> tuple[Tensor, Tensor]:
@@ -44,22 +44,22 @@ class AlternatingRidge(ABC):
         root = self.sigma.sqrt()
         return self.eigenvectors @ (self.u * root), self.v * root
 
-    def grow(self, room: int, look_ahead: int) -> tuple[float, Tensor]:
-        """Open up to `room` directions in which the objective falls, for the next sweep to give them weight.
+    def grow(self, max_new: int, look_ahead: int) -> tuple[float, Tensor]:
+        """Add up to `max_new` directions in which the objective falls, for the next sweep to give them weight.
 
-        Returns the operator norm of the misfit's gradient, and the right singular vectors of that gradient outside
-        the model's directions, the strongest `look_ahead` of those left unopened.
+        Returns the operator norm of the squared error's gradient, and the next `look_ahead` right singular vectors
+        of that gradient outside the model's directions.
         """
-        downhill = self._downhill()
-        smaller = downhill if downhill.shape[0] < downhill.shape[1] else downhill.T
+        descent = self._negative_gradient()
+        smaller = descent if descent.shape[0] < descent.shape[1] else descent.T
         norm = float(torch.linalg.eigvalsh(smaller @ smaller.T)[-1:].sum().sqrt())
-        downhill = downhill - self.u @ (self.u.T @ downhill)
-        downhill = downhill - (downhill @ self.v) @ self.v.T
-        u, strength, v = _top_singular(downhill, room + look_ahead)
-        opened = int((strength[:room] > self.lam).sum())
-        self.u, self.v = torch.cat([self.u, u[:, :opened]], dim=1), torch.cat([self.v, v[:, :opened]], dim=1)
-        self.sigma = torch.nn.functional.pad(self.sigma, (0, opened))
-        return norm, v[:, opened : opened + look_ahead]
+        descent = descent - self.u @ (self.u.T @ descent)
+        descent = descent - (descent @ self.v) @ self.v.T
+        u, strength, v = _top_singular(descent, max_new + look_ahead)
+        added = int((strength[:max_new] > self.lam).sum())
+        self.u, self.v = torch.cat([self.u, u[:, :added]], dim=1), torch.cat([self.v, v[:, :added]], dim=1)
+        self.sigma = torch.nn.functional.pad(self.sigma, (0, added))
+        return norm, v[:, added : added + look_ahead]
 
     def _balance(self, left: Tensor, right: Tensor) -> None:
         orthonormal, triangle = torch.linalg.qr(right)
@@ -73,7 +73,7 @@ class AlternatingRidge(ABC):
             self.u, self.sigma, self.v = self.u[:, keep], sigma[keep], self.v[:, keep]
 
 
-class AllSeen(AlternatingRidge):
+class CompleteOutputs(AlternatingRidge):
     """Only Z'Z and Z'Y matter, so a sweep does not touch the samples, and each move is its block's exact minimiser."""
 
     max_sweeps = 40
@@ -96,7 +96,7 @@ class AllSeen(AlternatingRidge):
         right = right @ vectors
         self._balance(self.correlation @ right / (self.spectrum[:, None] * values.clamp(min=0) + self.lam), right)
 
-    def _downhill(self) -> Tensor:
+    def _negative_gradient(self) -> Tensor:
         return self.correlation - (self.spectrum[:, None] * self.u * self.sigma) @ self.v.T
 
     def _along_sigma(self) -> tuple[Tensor, Tensor]:
@@ -104,7 +104,7 @@ class AllSeen(AlternatingRidge):
         return (self.correlation @ self.v * self.u).sum(0) - self.lam, self.spectrum @ self.u.square()
 
 
-class SomeSeen(AlternatingRidge):
+class MissingOutputs(AlternatingRidge):
     """Each move is the Newton step for outputs that are missing regardless of the inputs, with an exact line search."""
 
     max_sweeps = 12
@@ -125,7 +125,7 @@ class SomeSeen(AlternatingRidge):
             right = self._move_right(embedded * root, self.v * root)
             self._balance(self._move_left(self.u * root, right), right)
 
-    def _downhill(self) -> Tensor:
+    def _negative_gradient(self) -> Tensor:
         return (self.codes.transposed_times(self.residual, self.features) @ self.eigenvectors).T
 
     def _embed(self, left: Tensor) -> Tensor:
@@ -133,7 +133,7 @@ class SomeSeen(AlternatingRidge):
 
     def _move_sigma(self, embedded: Tensor) -> Tensor:
         slope = (self.codes.transposed_times(self.residual, embedded) * self.v).sum(0) - self.lam
-        curvature = (self.spectrum @ self.u.square()) * (self.codes.seen_share @ self.v.square())
+        curvature = (self.spectrum @ self.u.square()) * (self.codes.observed_share @ self.v.square())
         step = torch.maximum(slope / curvature.clamp(min=1e-300), -self.sigma)
         change = self.codes.sample(embedded, self.v * step)
         length = min(1.0, _ratio(_dot(slope, step), _dot(change, change)))
@@ -145,16 +145,16 @@ class SomeSeen(AlternatingRidge):
     def _move_right(self, embedded: Tensor, right: Tensor) -> Tensor:
         descent = self.codes.transposed_times(self.residual, embedded) - self.lam * right
         values, vectors = torch.linalg.eigh(embedded.T @ embedded)
-        step = (descent @ vectors / (self.codes.seen_share[:, None] * values.clamp(min=0) + self.lam)) @ vectors.T
-        return right + self._search(descent, step, self.codes.sample(embedded, step))
+        step = (descent @ vectors / (self.codes.observed_share[:, None] * values.clamp(min=0) + self.lam)) @ vectors.T
+        return right + self._line_search(descent, step, self.codes.sample(embedded, step))
 
     def _move_left(self, left: Tensor, right: Tensor) -> Tensor:
         descent = (self.codes.times(self.residual, right).T @ self.features @ self.eigenvectors).T - self.lam * left
-        values, vectors = torch.linalg.eigh(right.T @ (self.codes.seen_share[:, None] * right))
+        values, vectors = torch.linalg.eigh(right.T @ (self.codes.observed_share[:, None] * right))
         step = (descent @ vectors / (self.spectrum[:, None] * values.clamp(min=0) + self.lam)) @ vectors.T
-        return left + self._search(descent, step, self.codes.sample(self._embed(step), right))
+        return left + self._line_search(descent, step, self.codes.sample(self._embed(step), right))
 
-    def _search(self, descent: Tensor, step: Tensor, change: Tensor) -> Tensor:
+    def _line_search(self, descent: Tensor, step: Tensor, change: Tensor) -> Tensor:
         """The best multiple of a step that changes the predictions by `change`. Updates the residual."""
         length = _ratio(_dot(descent, step), _dot(change, change) + self.lam * _dot(step, step))
         self.residual.sub_(change, alpha=length)
@@ -163,7 +163,7 @@ class SomeSeen(AlternatingRidge):
 
 def alternating_ridge(features: Tensor, codes: Codes, lam: float, left: Tensor, right: Tensor) -> AlternatingRidge:
     """The solver for these codes, starting from W = left right'."""
-    return (SomeSeen if isinstance(codes, PartialCodes) else AllSeen)(features, codes, lam, left, right)
+    return (MissingOutputs if isinstance(codes, PartialCodes) else CompleteOutputs)(features, codes, lam, left, right)
 
 
 def _top_singular(matrix: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:

@@ -1,12 +1,27 @@
-"""Taking in a caller's arrays, and refusing a problem that memory cannot hold before allocating it."""
+"""Check a caller's options and arrays, and refuse a problem that memory cannot hold before allocating it."""
 
+import math
 import os
+from numbers import Real
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from cross_learning.errors import require
+
+
+def check_choice(name: str, value: Any, literal: Any) -> None:
+    """Refuse a value that a Literal type does not list."""
+    choices = get_args(literal)
+    require(value in choices, f"`{name}` is {value!r}: choose {' or '.join(map(repr, choices))}.")
+
+
+def check_positive(name: str, value: Any) -> None:
+    valid = isinstance(value, Real) and 0 < float(value) < math.inf
+    require(valid, f"{name} is {value!r}: set `{name}` to a finite number above 0.")
 
 
 def as_numpy(values: Any) -> np.ndarray:
@@ -49,17 +64,17 @@ def free_memory(device: torch.device) -> int | None:
         return None
     limits = [
         os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"),
-        _system_figure("/proc/meminfo", "MemAvailable:", 1024),
+        _read_number("/proc/meminfo", "MemAvailable:", 1024),
     ]
     # A container is killed at its own limit, however much the host has free.
     for limit, used in (("memory.max", "anon "), ("memory/memory.limit_in_bytes", "total_rss ")):
         path = Path("/sys/fs/cgroup", limit)
-        if (allowed := _system_figure(path)) is not None:
-            limits.append(allowed - (_system_figure(path.with_name("memory.stat"), used) or 0))
+        if (allowed := _read_number(path)) is not None:
+            limits.append(allowed - (_read_number(path.with_name("memory.stat"), used) or 0))
     return min(limit for limit in limits if limit is not None)
 
 
-def _system_figure(path: str | Path, prefix: str = "", unit: int = 1) -> int | None:
+def _read_number(path: str | Path, prefix: str = "", unit: int = 1) -> int | None:
     try:
         line = next(line for line in Path(path).read_text().splitlines() if line.startswith(prefix))
         return unit * int(line.removeprefix(prefix).split()[0])

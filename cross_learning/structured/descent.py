@@ -15,12 +15,12 @@ from cross_learning.structured.kernels import Inputs, random_like
 from cross_learning.structured.outputs import Codes, Outputs
 from cross_learning.structured.trace_norm import Solution, gradient_norm, zero_solution
 
-WINDOW = 100  # progress is judged over this many steps, since any one of them makes little
+WINDOW = 100  # progress is judged over this many steps, since a single step makes little
 
 
 @dataclass
 class Point:
-    """Two factors, the objective's gain over W = 0 there, and the directions D_M and D_N."""
+    """Two factors, how far the objective there is below its value at W = 0, and its gradient in each factor."""
 
     left: Tensor
     right: Tensor
@@ -31,11 +31,11 @@ class Point:
 
 def evaluate(inputs: Inputs, outputs: Outputs, lam: float, left: Tensor, right: Tensor) -> Point:
     """One thin product with each kernel matrix; everything else is n x r or r x r."""
-    embedded, metric = inputs.embed(left), outputs.metric(right)
-    misfit, toward_embedded, toward_right = outputs.misfit(embedded, right, metric)
-    penalty = float((left * inputs.metric(left, embedded)).sum() + (right * metric).sum()) / 2
-    toward_left = inputs.combine(toward_embedded) + lam * left
-    return Point(left, right, -misfit - lam * penalty, toward_left, toward_right + lam * right)
+    embedded, gram_right = inputs.embed(left), outputs.gram_times(right)
+    error, gradient_p, gradient_n = outputs.squared_error(embedded, right, gram_right)
+    penalty = float((left * inputs.gram_times(left, embedded)).sum() + (right * gram_right).sum()) / 2
+    toward_left = inputs.combine(gradient_p) + lam * left
+    return Point(left, right, -error - lam * penalty, toward_left, gradient_n + lam * right)
 
 
 def descent_steps(
@@ -75,10 +75,10 @@ def _initial_factors(
         right = outputs.transposed_times(outputs.values, random_like(noise, len(noise), rank, seed=2))
     size = 0.1 * (lam_max / max(inputs.trace(), 1e-300)) ** 0.5
     factors = []
-    for factor, metric, warm in (
-        (left, inputs.metric(left, inputs.embed(left)), start.left),
-        (right, outputs.metric(right), start.right),
+    for factor, gram_factor, warm in (
+        (left, inputs.gram_times(left, inputs.embed(left)), start.left),
+        (right, outputs.gram_times(right), start.right),
     ):
-        norms = (factor * metric).sum(0).clamp(min=1e-300).sqrt()
+        norms = (factor * gram_factor).sum(0).clamp(min=1e-300).sqrt()
         factors.append(size * factor / norms + torch.nn.functional.pad(warm, (0, rank - warm.shape[1])))
     return factors[0], factors[1]

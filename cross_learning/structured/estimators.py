@@ -3,7 +3,8 @@
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import Any, Literal, Self
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 import torch
@@ -12,19 +13,11 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
-from cross_learning.structured.arrays import as_matrix, as_numpy, require_memory
+from cross_learning.structured.arrays import as_matrix, as_numpy, check_choice, check_positive, require_memory
 from cross_learning.structured.kernels import Features, Gram, Inputs, center_gram_, check_gram, gaussian_kernel
 from cross_learning.structured.losses import StructuredLoss, ZeroOneLoss
 from cross_learning.structured.outputs import Outputs
-from cross_learning.structured.path import (
-    GRID_POINTS,
-    Fit,
-    RidgePath,
-    Solver,
-    TraceNormPath,
-    check_positive,
-    check_solver,
-)
+from cross_learning.structured.path import GRID_POINTS, Fit, RidgePath, Solver, TraceNormPath, check_solver
 from cross_learning.structured.predictor import Predictor
 
 Kernel = Literal["linear", "gaussian", "precomputed"]
@@ -33,25 +26,21 @@ PATIENCE = 3  # the automatic path ends after this many values in a row that val
 VALIDATION_SHARE = 0.2
 
 
+@dataclass(repr=False, eq=False)  # scikit-learn has its own repr, and needs estimators to be hashable
 class SurrogateEstimator(BaseEstimator, ABC):
     """What the two penalties share. Inputs and codes are centred, so the model has an unpenalised intercept."""
 
-    _gram_copies: int  # n x n matrices alive at the solver's peak
+    loss: StructuredLoss | None = None
+    _: KW_ONLY
+    kernel: Kernel = "linear"
+    gamma: float | None = None
+    regularization: float | Sequence[float] | None = None
+    tol: float = 1e-6
+    max_iter: int | None = None
+    device: str | torch.device | None = None
+    random_state: int = 0
 
-    def __init__(
-        self,
-        loss: StructuredLoss | None = None,
-        *,
-        kernel: Kernel = "linear",
-        gamma: float | None = None,
-        regularization: float | Sequence[float] | None = None,
-        tol: float = 1e-6,
-        max_iter: int | None = None,
-        device: str | torch.device | None = None,
-        random_state: int = 0,
-    ) -> None:
-        self.loss, self.kernel, self.gamma, self.regularization = loss, kernel, gamma, regularization
-        self.tol, self.max_iter, self.device, self.random_state = tol, max_iter, device, random_state
+    _gram_copies: ClassVar[int]  # n x n matrices alive at the solver's peak
 
     @abstractmethod
     def _path(self, inputs: Inputs, outputs: Outputs) -> TraceNormPath | RidgePath: ...
@@ -64,21 +53,21 @@ class SurrogateEstimator(BaseEstimator, ABC):
         """
         self.check_options()
         loss = copy.copy(self.loss or ZeroOneLoss())
-        values = None if self.regularization is None else np.unique(self.regularization).astype(float)[::-1].tolist()
+        lams = None if self.regularization is None else np.unique(self.regularization).astype(float)[::-1].tolist()
         X, y = _samples(X, y, loss, self.device or (X.device if isinstance(X, Tensor) else "cpu"))
         if self.kernel == "precomputed":
             check_gram(X, "With kernel='precomputed', X")
         self.path_: list[dict[str, float]] = []
         if validation is not None:
-            held_x, held_y = _samples(validation[0], validation[1], loss, X.device, "validation ")
-            _check_width(held_x, X.shape[1], "validation X")
-            if y.ndim > 1 and held_y.shape[1:] != y.shape[1:]:
-                raise ValueError(f"validation y has shape {held_y.shape} and y {y.shape}: give both the same columns")
-            fit, predictor = self._select(X, y, held_x, held_y, loss, values)
+            X_val, y_val = _samples(validation[0], validation[1], loss, X.device, "validation ")
+            _check_width(X_val, X.shape[1], "validation X")
+            if y.ndim > 1 and y_val.shape[1:] != y.shape[1:]:
+                raise ValueError(f"validation y has shape {y_val.shape} and y {y.shape}: give both the same columns")
+            fit, predictor = self._select(X, y, X_val, y_val, loss, lams)
         else:
-            if values is None or len(values) > 1:
-                values = [self._select(*self._hold_out(X, y), loss, values)[0].lam]
-            fit, predictor = next(self._fits(X, y, loss, values))
+            if lams is None or len(lams) > 1:
+                lams = [self._select(*self._hold_out(X, y), loss, lams)[0].lam]
+            fit, predictor = next(self._fits(X, y, loss, lams))
         fit.warn()
         self.loss_, self.predictor_, self.n_features_in_ = loss, predictor, X.shape[1]
         self.regularization_, self.certificate_ = fit.lam, fit.certificate
@@ -108,39 +97,34 @@ class SurrogateEstimator(BaseEstimator, ABC):
         return tags
 
     def _select(
-        self,
-        X: Tensor,
-        y: np.ndarray,
-        held_x: Tensor,
-        held_y: np.ndarray,
-        loss: StructuredLoss,
-        values: list[float] | None,
+        self, X: Tensor, y: np.ndarray, X_val: Tensor, y_val: np.ndarray, loss: StructuredLoss, lams: list[float] | None
     ) -> tuple[Fit, Predictor]:
+        """The fit with the least validation loss along the path."""
         least = np.inf
-        for fit, predictor in self._fits(X, y, loss, values):
-            held_loss = _mean_loss(loss(predictor.predict(held_x, loss), held_y))
+        for fit, predictor in self._fits(X, y, loss, lams):
+            val_loss = _mean_loss(loss(predictor.predict(X_val, loss), y_val))
             self.path_.append(
                 {
                     "regularization": fit.lam,
-                    "validation_loss": held_loss,
+                    "validation_loss": val_loss,
                     "rank": min(fit.left.shape),
                     "certificate": fit.certificate,
                 }
             )
-            if held_loss < least:
-                least, best = held_loss, (fit, predictor)
-            if values is None and _far_enough([point["validation_loss"] for point in self.path_]):
+            if val_loss < least:
+                least, best = val_loss, (fit, predictor)
+            if lams is None and _path_can_stop([point["validation_loss"] for point in self.path_]):
                 break
         return best
 
     def _fits(
-        self, X: Tensor, y: np.ndarray, loss: StructuredLoss, values: Sequence[float] | None
+        self, X: Tensor, y: np.ndarray, loss: StructuredLoss, lams: Sequence[float] | None
     ) -> Iterator[tuple[Fit, Predictor]]:
         inputs, mean, gamma = self._centered_inputs(X)
         surrogate = loss.encode(y, X.device)
         path = self._path(inputs, surrogate.outputs)
         anchors = X.clone() if self.kernel == "gaussian" else None
-        for lam in values or path.grid():
+        for lam in lams or path.grid():
             fit = path.solve(lam)
             left, right = fit.left, fit.right
             if isinstance(inputs, Gram):  # centring the coefficients centres the kernel rows of new inputs
@@ -164,14 +148,15 @@ class SurrogateEstimator(BaseEstimator, ABC):
         if self.kernel == "precomputed":
             gram, gamma = X.clone(), 0.0
         else:
-            gamma = self.gamma or 1 / (2 * float(X.var(0, correction=0).sum()) or 1.0)
+            mean_squared_distance = 2 * float(X.var(0, correction=0).sum())
+            gamma = self.gamma or 1 / (mean_squared_distance or 1.0)
             gram = gaussian_kernel(X, X, gamma)
         return Gram(gram), center_gram_(gram), gamma
 
     def _hold_out(self, X: Tensor, y: np.ndarray) -> tuple[Tensor, np.ndarray, Tensor, np.ndarray]:
         count = int(VALIDATION_SHARE * len(X))
         if not count:
-            raise ValueError(f"{len(X)} samples are too few to hold some out: pass one regularization, or validation")
+            raise ValueError(f"{len(X)} samples are too few to hold some out: give `validation` or `regularization`")
         held, kept = np.split(np.random.default_rng(self.random_state).permutation(len(X)), [count])
         if self.kernel == "precomputed":
             X = X[:, kept]
@@ -179,18 +164,17 @@ class SurrogateEstimator(BaseEstimator, ABC):
 
     def check_options(self) -> None:
         """Raise ValueError for an option that `fit` could not use."""
-        if self.kernel not in ("linear", "gaussian", "precomputed"):
-            raise ValueError(f"kernel is {self.kernel!r}: choose 'linear', 'gaussian' or 'precomputed'")
+        check_choice("kernel", self.kernel, Kernel)
         if self.loss is not None and not isinstance(self.loss, StructuredLoss):
             raise ValueError(
-                f"loss is {self.loss!r}: pass ZeroOneLoss(), HammingLoss(), F1Loss(), PairwiseLoss() "
+                f"`loss` is {self.loss!r}: pass ZeroOneLoss(), HammingLoss(), F1Loss(), PairwiseLoss() "
                 "or CandidateLoss(function)"
             )
         if self.gamma is not None:
-            check_positive(gamma=self.gamma)
+            check_positive("gamma", self.gamma)
         if self.regularization is not None:
             for value in np.ravel(self.regularization).tolist() or [self.regularization]:
-                check_positive(regularization=value)
+                check_positive("regularization", value)
         check_solver(self.tol, self.max_iter)
 
     def _checked_inputs(self, X: Any) -> Tensor:
@@ -212,6 +196,7 @@ class RidgeEstimator(SurrogateEstimator):
         return RidgePath(inputs, outputs, self.tol, self.max_iter)
 
 
+@dataclass(repr=False, eq=False, kw_only=True)
 class TraceNormEstimator(SurrogateEstimator):
     """Structured prediction with a trace-norm penalty:  |Phi W - Y|^2 / 2 + lam |W|_*.
 
@@ -235,24 +220,10 @@ class TraceNormEstimator(SurrogateEstimator):
         path_: `regularization`, `validation_loss`, `rank` and `certificate` of each value that was validated.
     """
 
-    _gram_copies = 2
+    rank: int | None = None
+    solver: Solver = "subspace"
 
-    def __init__(
-        self,
-        loss: StructuredLoss | None = None,
-        *,
-        kernel: Kernel = "linear",
-        gamma: float | None = None,
-        regularization: float | Sequence[float] | None = None,
-        rank: int | None = None,
-        solver: Solver = "subspace",
-        tol: float = 1e-6,
-        max_iter: int | None = None,
-        device: str | torch.device | None = None,
-        random_state: int = 0,
-    ) -> None:
-        super().__init__(loss, kernel=kernel, gamma=gamma, regularization=regularization, tol=tol, max_iter=max_iter)
-        self.rank, self.solver, self.device, self.random_state = rank, solver, device, random_state
+    _gram_copies = 2
 
     def check_options(self) -> None:
         super().check_options()
@@ -262,22 +233,22 @@ class TraceNormEstimator(SurrogateEstimator):
         return TraceNormPath(inputs, outputs, self.rank, self.solver, self.tol, self.max_iter)
 
 
-def _far_enough(losses: list[float]) -> bool:
+def _path_can_stop(losses: list[float]) -> bool:
     """Whether the automatic path can end, given its validation losses so far."""
     best = int(np.argmin(losses))
     # While the best is still the first, nearly constant model, a worse loss is noise rather than overfitting.
     patience = PATIENCE if best else 2 * PATIENCE
     overfitting = len(losses) > patience and min(losses[-patience:]) > losses[best]
-    level = len(losses) >= GRID_POINTS // 2 and len(losses) - best > 2 * PATIENCE
-    return overfitting or level
+    plateau = len(losses) >= GRID_POINTS // 2 and len(losses) - best > 2 * PATIENCE
+    return overfitting or plateau
 
 
 def _samples(
-    X: Any, y: Any, loss: StructuredLoss, device: str | torch.device, role: str = ""
+    X: Any, y: Any, loss: StructuredLoss, device: str | torch.device, prefix: str = ""
 ) -> tuple[Tensor, np.ndarray]:
-    X, y = as_matrix(X, f"{role}X", device), loss.check(y)
+    X, y = as_matrix(X, f"{prefix}X", device), loss.check(y)
     if y.ndim == 0 or len(X) != len(y):
-        raise ValueError(f"{role}X has {len(X)} rows but {role}y has shape {y.shape}: give one output per row")
+        raise ValueError(f"{prefix}X has {len(X)} rows but {prefix}y has shape {y.shape}: give one output per row")
     return X, y
 
 

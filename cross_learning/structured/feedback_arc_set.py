@@ -27,8 +27,8 @@ def exact_order(margins: Tensor) -> Tensor:
         for count in range(1, size + 1):
             sets = (members.sum(1) == count).nonzero()[:, 0]
             # Ending a set with j is worth the best order of the others, plus their margins over j.
-            worth = value[:, sets[:, None] ^ bits] + members[sets].to(chunk) @ chunk
-            value[:, sets], last[:, sets] = worth.masked_fill(~members[sets], -torch.inf).max(2)
+            totals = value[:, sets[:, None] ^ bits] + members[sets].to(chunk) @ chunk
+            value[:, sets], last[:, sets] = totals.masked_fill(~members[sets], -torch.inf).max(2)
         remaining = torch.full((len(chunk), 1), 2**size - 1, device=device)
         backwards = []
         for _ in range(size):

@@ -30,8 +30,8 @@ class Features:
         """The left factor of Phi' weights."""
         return self.matrix.T @ weights
 
-    def metric(self, left: Tensor, embedded: Tensor) -> Tensor:
-        """The tensor whose product with another left factor is their inner product in feature space."""
+    def gram_times(self, left: Tensor, embedded: Tensor) -> Tensor:
+        """G, such that other' G is the inner product of two left factors in feature space."""
         return left
 
     def spectrum(self) -> tuple[Tensor, Tensor]:
@@ -60,7 +60,7 @@ class Gram:
     def combine(self, weights: Tensor) -> Tensor:
         return weights
 
-    def metric(self, left: Tensor, embedded: Tensor) -> Tensor:
+    def gram_times(self, left: Tensor, embedded: Tensor) -> Tensor:
         return embedded
 
     def spectrum(self) -> tuple[Tensor, Tensor]:
@@ -95,7 +95,7 @@ class Subspace:
 
     def coordinates(self, left: Tensor) -> Tensor:
         """The coefficients of a left factor's projection on the basis."""
-        return self.inputs.metric(self.basis, self.image).T @ left
+        return self.inputs.gram_times(self.basis, self.image).T @ left
 
     def extend(self, directions: Tensor) -> Tensor:
         """Append what is new in some left factors, for one product with the matrix. Returns the new image columns."""
@@ -105,7 +105,7 @@ class Subspace:
             directions = directions / directions.square().sum(0).sqrt().clamp(min=1e-150)
             directions = directions - self.basis @ self.coordinates(directions)
         image = self.inputs.embed(directions)
-        values, vectors = torch.linalg.eigh(directions.T @ self.inputs.metric(directions, image))
+        values, vectors = torch.linalg.eigh(directions.T @ self.inputs.gram_times(directions, image))
         keep = values > self._floor
         whiten = vectors[:, keep] / values[keep].sqrt()
         image = image @ whiten

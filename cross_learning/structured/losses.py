@@ -117,9 +117,9 @@ class F1Loss(StructuredLoss):
         joint = scores[:, 1:].reshape(len(scores), self.num_labels_, len(sizes))
         best, chosen = scores[:, 0], scores.new_zeros(len(scores), self.num_labels_)
         for size in range(1, self.num_labels_ + 1):
-            worth, labels = (joint @ (2 / (sizes + size))).topk(size, dim=1)
-            better = worth.sum(1) > best
-            best = torch.where(better, worth.sum(1), best)
+            gains, labels = (joint @ (2 / (sizes + size))).topk(size, dim=1)
+            better = gains.sum(1) > best
+            best = torch.where(better, gains.sum(1), best)
             chosen[better] = torch.zeros_like(chosen[better]).scatter_(1, labels[better], 1)
         return as_numpy(chosen.long())
 
@@ -145,7 +145,7 @@ class CandidateLoss(StructuredLoss):
         output_kernel: Callable[[Any, Any], float] | None = None,
     ) -> None:
         if candidates is not None and not len(candidates):
-            raise ValueError("candidates is empty: give at least one, or None for the training outputs")
+            raise ValueError("`candidates` is empty: give at least one, or None for the training outputs")
         self.loss, self.candidates, self.output_kernel = loss, candidates, output_kernel
 
     def check(self, y: Any) -> np.ndarray:
@@ -191,20 +191,17 @@ def _label_matrix(y: Any, missing: bool) -> np.ndarray:
 
 
 def _distinct(y: np.ndarray) -> tuple[np.ndarray, list[int]]:
-    """The different outputs, and each sample's place among them, so that a slow function sees each pair once."""
-    places: dict[Any, int] = {}
-    first: list[int] = []
-    indices = []
+    """The different outputs, and each sample's index among them, so that a slow loss is called once per pair."""
+    first_seen: dict[Any, int] = {}
+    firsts = []
     for sample, output in enumerate(y):
         key = (output.shape, *output.ravel().tolist()) if isinstance(output, np.ndarray) else output
         try:
-            place = places.setdefault(key, len(first))
+            firsts.append(first_seen.setdefault(key, sample))
         except TypeError:  # an unhashable output counts as new
-            place = len(first)
-        if place == len(first):
-            first.append(sample)
-        indices.append(place)
-    return y[first], indices
+            firsts.append(sample)
+    samples, indices = np.unique(firsts, return_inverse=True)
+    return y[samples], indices.tolist()
 
 
 def _table(

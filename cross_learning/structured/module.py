@@ -12,12 +12,16 @@ from torch.optim import Optimizer
 
 from cross_learning.errors import UsageError, require
 from cross_learning.structured import PairwiseLoss, RatingFeatures, RidgeEstimator, TraceNormEstimator
+from cross_learning.structured.arrays import check_choice
 from cross_learning.structured.estimators import SurrogateEstimator
+from cross_learning.structured.path import Penalty, Solver
 from cross_learning.structured.predictor import Predictor
-from cross_learning.structured.ranking import has_gap
+from cross_learning.structured.ranking import Decoder, Tasks, has_gap
 from cross_learning.training.checkpoints import StoredModule
 from cross_learning.training.evaluation import Batch
 from cross_learning.training.leaks import refuse_seen
+
+Kernel = Literal["linear", "gaussian"]
 
 
 class LowRankStructuredPrediction(StoredModule):
@@ -38,28 +42,23 @@ class LowRankStructuredPrediction(StoredModule):
 
     def __init__(
         self,
-        penalty: Literal["trace_norm", "ridge"] = "trace_norm",
+        penalty: Penalty = "trace_norm",
         regularization: float | list[float] | None = None,
         rank: int | None = None,
-        solver: Literal["subspace", "descent"] = "subspace",
-        kernel: Literal["linear", "gaussian"] = "linear",
+        solver: Solver = "subspace",
+        kernel: Kernel = "linear",
         gamma: float | None = None,
-        tasks: Literal["items", "pairs"] = "items",
-        decoder: Literal["feedback_arc_set", "row_sums"] = "feedback_arc_set",
+        tasks: Tasks = "items",
+        decoder: Decoder = "feedback_arc_set",
         tol: float = 1e-4,
         max_iter: int | None = None,
     ) -> None:
         super().__init__()
-        require(penalty in ("trace_norm", "ridge"), f"penalty is {penalty!r}. Give trace_norm or ridge.")
-        require(kernel in ("linear", "gaussian"), f"kernel is {kernel!r}. Give linear or gaussian.")
-        require(
-            penalty == "trace_norm" or (rank, solver) == (None, "subspace"),
-            "Ridge has no rank and no choice of solver. Leave both out.",
-        )
-        try:
-            self._estimator(PairwiseLoss(tasks, decoder)).check_options()
-        except ValueError as error:
-            raise UsageError(f"{error}.") from error
+        check_choice("penalty", penalty, Penalty)
+        check_choice("kernel", kernel, Kernel)
+        if penalty == "ridge":
+            require(rank is None and solver == "subspace", "Ridge has no rank or solver. Omit `rank` and `solver`.")
+        self._estimator(PairwiseLoss(tasks, decoder)).check_options()
         self.automatic_optimization = False
         self.items: list[str] = []
         """The columns of the ratings that `forward` takes, and what its indices refer to."""
@@ -88,10 +87,7 @@ class LowRankStructuredPrediction(StoredModule):
 
     def check_trainer(self, trainer: Trainer) -> None:
         """Refuse a Trainer that the solver cannot use."""
-        require(
-            trainer.world_size == 1,
-            f"Ranking runs on one device, and {trainer.world_size} were asked for. Set `devices` 1.",
-        )
+        require(trainer.world_size == 1, f"Ranking runs on one device, not {trainer.world_size}. Set `devices` 1.")
         require(trainer.strategy.root_device.type != "mps", "MPS has no float64. Set `accelerator` cpu.")
         require(
             trainer.precision in ("32-true", "64-true"),
@@ -116,7 +112,7 @@ class LowRankStructuredPrediction(StoredModule):
             ) from error
         self._predictor, self._tasks = estimator.predictor_, self.hparams["tasks"]
         self.items, self.titles = list(self._data.items), list(self._data.titles)
-        # Two users may rate alike by chance, and such a test user is no leak.
+        # Remember who must not be scored later. A fingerprint that two stages share by chance is not a leak.
         ids = {stage: self._data.user_ids(stage) for stage in ("train", "val", "test")}
         for stage, before in (("val", ids["train"]), ("test", torch.cat([ids["train"], ids["val"]]))):
             self._seen_users[stage] = before[~torch.isin(before, ids[stage])]
@@ -126,21 +122,21 @@ class LowRankStructuredPrediction(StoredModule):
 
     def _fit(self, batch: Batch) -> SurrogateEstimator:
         choosing = self.hparams["regularization"] is None or np.size(self.hparams["regularization"]) > 1
-        held = batch["validation"] if choosing else None
+        val = batch["validation"] if choosing else None
         require(
-            held is not None or not choosing,
+            val is not None or not choosing,
             "There are no validation users to choose on. Raise `val_fraction`, or set `regularization`.",
         )
-        for stage, examples in (("training", batch), ("validation", held)):
+        for stage, examples in (("training", batch), ("validation", val)):
             require(
                 examples is None or bool(has_gap(examples["held_out"]).any()),
                 f"No {stage} user has two different ratings in a half of theirs, so there is no order to learn from. "
                 "Give users with 3 or more ratings that are not all alike.",
             )
-        inputs = self._features.fit(batch["ratings"]).transform
+        transform = self._features.fit(batch["ratings"]).transform
         loss = PairwiseLoss(self.hparams["tasks"], self.hparams["decoder"], self._features.popularity_)
-        validation = None if held is None else (inputs(held["known"]), held["held_out"])
-        return self._estimator(loss).fit(inputs(batch["known"]), batch["held_out"], validation)
+        validation = None if val is None else (transform(val["known"]), val["held_out"])
+        return self._estimator(loss).fit(transform(batch["known"]), batch["held_out"], validation)
 
     def _log_path(self, estimator: SurrogateEstimator) -> None:
         chosen = {name: getattr(estimator, f"{name}_") for name in ("regularization", "rank", "certificate")}

@@ -1,4 +1,4 @@
-"""The output side of a surrogate problem: explicit codes, codes with gaps, or one Gram matrix per task.
+"""The output side of a surrogate problem: explicit codes, codes with missing entries, or one Gram matrix per task.
 
 The *right factor* of W = A B' is B itself for explicit codes Y. Where only K_t = Y_t Y_t' is known, it is the N_t of
 B_t = Y_t' N_t, stacked over the tasks.
@@ -13,17 +13,17 @@ from torch import Tensor
 
 from cross_learning.structured.kernels import Gram, Subspace
 
-# Above this share of seen entries, a dense matrix product is faster than a sparse one.
+# Above this share of observed entries, a dense matrix product is faster than a sparse one.
 DENSE_SHARE = 0.1
 
 
 class Codes:
-    """An n x D matrix of output codes, all of them seen."""
+    """An n x D matrix of output codes, all of them observed."""
 
     def __init__(self, values: Tensor) -> None:
         self.values = values
         self.width = values.shape[1]
-        self.seen_share = values.new_ones(self.width)
+        self.observed_share = values.new_ones(self.width)
 
     def sample(self, embedded: Tensor, right: Tensor) -> Tensor:
         """The predictions P B', laid out like `values`."""
@@ -37,11 +37,11 @@ class Codes:
         """R' P, for a matrix R laid out like `values`."""
         return values.T @ embedded
 
-    def metric(self, right: Tensor) -> Tensor:
-        """The tensor whose product with another right factor is their inner product in code space."""
+    def gram_times(self, right: Tensor) -> Tensor:
+        """Q, such that other' Q is the inner product of two right factors in code space."""
         return right
 
-    def misfit(self, embedded: Tensor, right: Tensor, metric: Tensor) -> tuple[float, Tensor, Tensor]:
+    def squared_error(self, embedded: Tensor, right: Tensor, gram_right: Tensor) -> tuple[float, Tensor, Tensor]:
         """(|P B' - Y|^2 - |Y|^2) / 2, its gradient in P, and its gradient in B as a right factor."""
         predicted = self.sample(embedded, right)
         error = predicted - self.values
@@ -55,10 +55,10 @@ class Codes:
 
 
 class PartialCodes(Codes):
-    """The seen entries of an n x D matrix, in row-major order. Each column is a task with its own samples.
+    """The observed entries of an n x D matrix, in row-major order. Each column is a task with its own samples.
 
-    With `contrasts`, only differences within a row count: a row's mean over its seen entries is taken from both the
-    codes and the predictions. A row with k entries then costs its squared error over all pairs, divided by k.
+    With `contrasts`, only differences within a row count: the mean of a row's observed entries is subtracted from
+    its codes and predictions. A row with k entries then costs its squared error over all pairs, divided by k.
     """
 
     def __init__(
@@ -68,7 +68,7 @@ class PartialCodes(Codes):
         self.contrasts = contrasts
         self._row_counts = torch.bincount(rows, minlength=shape[0])
         column_counts = torch.bincount(columns, minlength=shape[1])
-        self.seen_share = column_counts.to(values) / shape[0]
+        self.observed_share = column_counts.to(values) / shape[0]
         self.values = self._contrast(values)
         self._dense = len(values) > DENSE_SHARE * shape[0] * shape[1]
         if self._dense:
@@ -110,16 +110,16 @@ class PartialCodes(Codes):
 
 def codes_of(matrix: Tensor, contrasts: bool = False) -> Codes:
     """The codes in a dense matrix where NaN marks a missing output."""
-    seen = ~matrix.isnan()
-    if seen.all():  # with complete rows, the best predictions of centred codes are centred already
+    observed = ~matrix.isnan()
+    if observed.all():  # with complete rows, the best predictions of centred codes are centred already
         return Codes(matrix - matrix.mean(1, keepdim=True) if contrasts else matrix)
-    rows, columns = seen.nonzero().T.contiguous()
-    return PartialCodes(rows, columns, matrix[seen], (matrix.shape[0], matrix.shape[1]), contrasts)
+    rows, columns = observed.nonzero().T.contiguous()
+    return PartialCodes(rows, columns, matrix[observed], (matrix.shape[0], matrix.shape[1]), contrasts)
 
 
 @dataclass
 class Task:
-    """The samples on which a task was seen, and the Gram matrix of its outputs there."""
+    """The samples on which a task was observed, and the Gram matrix of its outputs there."""
 
     rows: Tensor
     gram: Tensor
@@ -135,20 +135,20 @@ class OutputGrams:
     def split(self, right: Tensor) -> tuple[Tensor, ...]:
         return right.split([len(task.rows) for task in self.tasks])
 
-    def metric(self, right: Tensor) -> Tensor:
+    def gram_times(self, right: Tensor) -> Tensor:
         """Q_t = K_t N_t, stacked."""
         return torch.cat([Gram(task.gram).embed(n) for task, n in zip(self.tasks, self.split(right), strict=True)])
 
-    def misfit(self, embedded: Tensor, right: Tensor, metric: Tensor) -> tuple[float, Tensor, Tensor]:
-        """As `Codes.misfit`. The gradients are P_t N_t'Q_t - Q_t, added into the task's rows, and N_t P_t'P_t - P_t."""
-        value, toward_embedded, toward_right = 0.0, torch.zeros_like(embedded), []
-        for task, n, q in zip(self.tasks, self.split(right), self.split(metric), strict=True):
+    def squared_error(self, embedded: Tensor, right: Tensor, gram_right: Tensor) -> tuple[float, Tensor, Tensor]:
+        """As in `Codes`. The gradients are P_t N_t'Q_t - Q_t, added into the task's rows, and N_t P_t'P_t - P_t."""
+        value, gradient_p, gradient_n = 0.0, torch.zeros_like(embedded), []
+        for task, n, q in zip(self.tasks, self.split(right), self.split(gram_right), strict=True):
             p = embedded[task.rows]
             pp, nq = p.T @ p, n.T @ q
             value += float((pp * nq).sum() / 2 - (p * q).sum())
-            toward_embedded.index_add_(0, task.rows, p @ nq - q)
-            toward_right.append(n @ pp - p)
-        return value, toward_embedded, torch.cat(toward_right)
+            gradient_p.index_add_(0, task.rows, p @ nq - q)
+            gradient_n.append(n @ pp - p)
+        return value, gradient_p, torch.cat(gradient_n)
 
     def error_gram_times(self, embedded: Tensor, right: Tensor, block: Tensor) -> Tensor:
         """The sum over tasks of E_t K_t E_t' block, with E_t = P_t N_t' - I."""

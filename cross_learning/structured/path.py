@@ -1,23 +1,26 @@
-"""One surrogate problem solved for one value of lam after another, each starting from the last."""
+"""Regularization paths: solve for one value of lam after another, each starting from the last solution."""
 
 import itertools
 import math
 import warnings
 from collections import deque
 from dataclasses import dataclass
-from numbers import Integral, Real
-from typing import Any, Literal
+from numbers import Integral
+from typing import Literal
 
 import torch
 from sklearn.exceptions import ConvergenceWarning
 from torch import Tensor
 
+from cross_learning.errors import require
+from cross_learning.structured.arrays import check_choice, check_positive
 from cross_learning.structured.descent import descent_steps
 from cross_learning.structured.kernels import Features, Gram, Inputs
 from cross_learning.structured.outputs import Codes, OutputGrams, Outputs
 from cross_learning.structured.ridge import RidgeSolver
 from cross_learning.structured.trace_norm import Solution, gradient_norm, subspace_rounds, zero_solution
 
+Penalty = Literal["trace_norm", "ridge"]
 Solver = Literal["subspace", "descent"]
 
 GRID_POINTS = 40
@@ -41,7 +44,7 @@ class Fit:
     rank_limited: bool = False
 
     def warn(self) -> None:
-        """Say so if this is not the optimum."""
+        """Warn if this is not the optimum."""
         if self.rank_limited:
             message = (
                 f"Rank {self.left.shape[1]} is too small at regularization {self.lam:.4g} (certificate "
@@ -91,7 +94,7 @@ class RidgePath:
         self._solver = RidgeSolver(inputs, outputs) if isinstance(outputs, Codes) else None
 
     def grid(self) -> list[float]:
-        """Down from the inputs' trace. This lam weighs a square, so it takes squared steps to vary the model alike."""
+        """Down from the inputs' trace. The ratio is squared because this penalty is a squared norm."""
         return _geometric(self.inputs.trace(), GRID_RATIO**2)
 
     def solve(self, lam: float) -> Fit:
@@ -103,29 +106,21 @@ class RidgePath:
 
     def _inverse(self, rows: Tensor, lam: float) -> Tensor:
         matrix = self.inputs.matrix
-        seen = matrix[rows]
-        system = seen[:, rows] if isinstance(self.inputs, Gram) else seen.T @ seen
+        observed = matrix[rows]
+        system = observed[:, rows] if isinstance(self.inputs, Gram) else observed.T @ observed
         system.diagonal().add_(lam)
         if isinstance(self.inputs, Features):
-            return torch.linalg.solve(system, seen.T)
+            return torch.linalg.solve(system, observed.T)
         return matrix.new_zeros(len(matrix), len(rows)).index_copy_(0, rows, torch.linalg.inv(system))
 
 
-def check_positive(**values: Any) -> None:
-    for name, value in values.items():
-        if not isinstance(value, Real) or not 0 < float(value) < math.inf:
-            raise ValueError(f"{name} is {value!r}: it must be a finite number above 0")
-
-
 def check_solver(tol: float, max_iter: int | None, rank: int | None = None, solver: Solver = "subspace") -> None:
-    if solver not in ("subspace", "descent"):
-        raise ValueError(f"solver is {solver!r}: choose 'subspace' or 'descent'")
-    if solver == "descent" and rank is None:
-        raise ValueError("The descent solver works at a fixed rank: pass rank, or use the subspace solver")
-    check_positive(tol=tol)
+    check_choice("solver", solver, Solver)
+    require(solver != "descent" or rank is not None, "The descent solver needs `rank`: pass rank, or omit `solver`.")
+    check_positive("tol", tol)
     for name, value in {"rank": rank, "max_iter": max_iter}.items():
-        if value is not None and (not isinstance(value, Integral) or value < 1):
-            raise ValueError(f"{name} is {value!r}: it must be a whole number of at least 1")
+        valid = value is None or (isinstance(value, Integral) and value >= 1)
+        require(valid, f"{name} is {value!r}: set `{name}` to a whole number of at least 1.")
 
 
 def _geometric(top: float, ratio: float) -> list[float]:

@@ -8,12 +8,15 @@ from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
-from cross_learning.structured.arrays import as_matrix, as_numpy, require_memory
+from cross_learning.structured.arrays import as_matrix, as_numpy, check_choice, require_memory
 from cross_learning.structured.feedback_arc_set import best_order
 from cross_learning.structured.losses import StructuredLoss, Surrogate
 from cross_learning.structured.outputs import Codes, PartialCodes, codes_of
 
-# An item's mean is pulled toward the average as if it had this many more ratings there: one rave review is no hit.
+Tasks = Literal["items", "pairs"]
+Decoder = Literal["feedback_arc_set", "row_sums"]
+
+# An item's mean is shrunk toward the average as if it had this many more ratings there, so that one rating counts less.
 PRIOR_RATINGS = 5.0
 
 
@@ -31,16 +34,9 @@ class PairwiseLoss(StructuredLoss):
             its order. By default it is estimated from `y`.
     """
 
-    def __init__(
-        self,
-        tasks: Literal["items", "pairs"] = "items",
-        decoder: Literal["feedback_arc_set", "row_sums"] = "feedback_arc_set",
-        popularity: Any = None,
-    ) -> None:
-        if tasks not in ("items", "pairs"):
-            raise ValueError(f"tasks is {tasks!r}: choose 'items' or 'pairs'")
-        if decoder not in ("feedback_arc_set", "row_sums"):
-            raise ValueError(f"decoder is {decoder!r}: choose 'feedback_arc_set' or 'row_sums'")
+    def __init__(self, tasks: Tasks = "items", decoder: Decoder = "feedback_arc_set", popularity: Any = None) -> None:
+        check_choice("tasks", tasks, Tasks)
+        check_choice("decoder", decoder, Decoder)
         self.tasks, self.decoder, self.popularity = tasks, decoder, popularity
 
     def __repr__(self) -> str:
@@ -57,7 +53,7 @@ class PairwiseLoss(StructuredLoss):
         else:
             effects = as_matrix(as_numpy(self.popularity).reshape(1, -1), "popularity", device)[0]
             if len(effects) != ratings.shape[1]:
-                raise ValueError(f"popularity has {len(effects)} scores: give one for each of {ratings.shape[1]} items")
+                raise ValueError(f"`popularity` has {len(effects)} scores: give {ratings.shape[1]}, one for each item")
         if self.tasks == "items":
             return Surrogate(codes_of(ratings - effects, contrasts=True), effects)
         first, second = torch.triu_indices(len(effects), len(effects), 1, device=device)
@@ -88,7 +84,7 @@ class RatingFeatures(TransformerMixin, BaseEstimator):
     """Turns the ratings a user has given (n x m, NaN where there is none) into 2 m + 3 inputs for an estimator.
 
     They are how far each rating departs from what the item's popularity and the user's generosity predict, which
-    items were rated, and three traits: generosity, the size of those departures, and whether they side with
+    items were rated, and three traits: generosity, the size of those departures, and whether they agree with
     popularity. Multiplying or shifting all ratings changes none of them.
 
     Attributes:
@@ -108,34 +104,32 @@ class RatingFeatures(TransformerMixin, BaseEstimator):
         check_is_fitted(self)
         ratings = as_matrix(X, "X", missing=True)
         if ratings.shape[1] != len(self.popularity_):
-            raise ValueError(
-                f"X has {ratings.shape[1]} columns: give one for each of the {len(self.popularity_)} items"
-            )
-        expected, seen = ratings.new_tensor(self.popularity_), ~ratings.isnan()
-        count = seen.sum(1, keepdim=True).to(ratings)
+            raise ValueError(f"X has {ratings.shape[1]} columns: give {len(self.popularity_)}, one for each item")
+        expected, rated = ratings.new_tensor(self.popularity_), ~ratings.isnan()
+        count = rated.sum(1, keepdim=True).to(ratings)
         departures = (ratings - expected).nan_to_num() / self.scale_
-        # The small constants are imaginary average ratings, which keep a user with few real ones near the average.
+        # The small constants are pseudo-counts, which keep a user with few ratings near the average.
         generosity = departures.sum(1, keepdim=True) / (count + 1)
-        departures = (departures - generosity) * seen
+        departures = (departures - generosity) * rated
         spread = ((departures.square().sum(1, keepdim=True) + 2) / (count + 2)).sqrt()
         popularity = (expected - expected.mean()) / (float(expected.std()) or 1.0)
-        popularity = popularity - (popularity * seen).sum(1, keepdim=True) / count.clamp(min=1)
+        popularity = popularity - (popularity * rated).sum(1, keepdim=True) / count.clamp(min=1)
         damping = (count + 3).rsqrt()
         conformity = (departures * popularity).sum(1, keepdim=True) * damping
         traits = torch.cat([generosity, spread, conformity], dim=1)
-        return as_numpy(torch.cat([departures * damping, 0.5 * damping * seen, 0.3 * traits], dim=1))
+        return as_numpy(torch.cat([departures * damping, 0.5 * damping * rated, 0.3 * traits], dim=1))
 
 
 def item_effects(ratings: Tensor) -> Tensor:
     """Each item's popularity: its mean rating, once the generosity of the users who rated it is taken out."""
-    seen = (~ratings.isnan()).to(ratings)
-    filled, per_user = ratings.nan_to_num(), seen.sum(1).clamp(min=1)
-    counts = seen.sum(0) + PRIOR_RATINGS
+    rated = (~ratings.isnan()).to(ratings)
+    filled, per_user = ratings.nan_to_num(), rated.sum(1).clamp(min=1)
+    counts = rated.sum(0) + PRIOR_RATINGS
     user_sums, item_sums = filled.sum(1), filled.sum(0)
     effects = torch.zeros_like(counts)
     for _ in range(30):
-        generosity = (user_sums - seen @ effects) / per_user
-        effects = (item_sums - generosity @ seen) / counts
+        generosity = (user_sums - rated @ effects) / per_user
+        effects = (item_sums - generosity @ rated) / counts
         effects -= effects.mean()
     return effects
 
@@ -152,21 +146,21 @@ def _require_gap(ratings: Tensor, name: str) -> None:
 
 def _signed_gaps(ratings: Tensor) -> Tensor:
     """The sum of r_i - r_j over all rated i before j: each rating counts for those after it, against those before."""
-    seen = ~ratings.isnan()
-    weights = seen.sum(1, keepdim=True) + 1 - 2 * seen.cumsum(1)
+    rated = ~ratings.isnan()
+    weights = rated.sum(1, keepdim=True) + 1 - 2 * rated.cumsum(1)
     return ((ratings - ratings.nanmean(1, keepdim=True)) * weights).nansum(1)
 
 
 def _pair_codes(ratings: Tensor, first: Tensor, second: Tensor) -> Codes:
-    seen = ~ratings.isnan()
-    counts = seen.sum(1)
+    rated = ~ratings.isnan()
+    counts = rated.sum(1)
     entries = int((counts * (counts - 1) // 2).sum())
     what = f"One task for each of {len(first):,} item pairs, with {entries:,} rating differences,"
     require_memory(12 * entries + 400 * len(first), ratings.device, what, "use tasks='items', or keep fewer items")
-    if seen.all():
+    if rated.all():
         return Codes(ratings[:, first] - ratings[:, second])
     found, offset = [], 0
-    for chunk in seen.split(max(1, 2**24 // len(first))):
+    for chunk in rated.split(max(1, 2**24 // len(first))):
         found.append((chunk[:, first] & chunk[:, second]).nonzero() + first.new_tensor([offset, 0]))
         offset += len(chunk)
     rows, pairs = torch.cat(found).T.contiguous()

@@ -10,7 +10,7 @@ from cross_learning.structured.outputs import Codes
 class RidgeSolver:
     """Conjugate gradients in the eigenbasis of the inputs, each lam starting from the last one's solution.
 
-    The preconditioner is exact when all outputs are seen, so one step then gives (Kx + lam I)^-1 Y.
+    The preconditioner is exact when all outputs are observed, so one step then gives (Kx + lam I)^-1 Y.
     """
 
     def __init__(self, inputs: Inputs, codes: Codes) -> None:
@@ -20,8 +20,8 @@ class RidgeSolver:
         self.weights = torch.zeros_like(self.correlation)
 
     def solve(self, lam: float, tol: float, max_iter: int) -> tuple[Tensor, bool]:
-        """W as a left factor, and whether what is left to gain fell below `tol` of the gain in `max_iter` steps."""
-        diagonal = self.codes.seen_share[:, None] * self.spectrum + lam
+        """W as a left factor, and whether the relative squared residual fell below `tol` within `max_iter` steps."""
+        diagonal = self.codes.observed_share[:, None] * self.spectrum + lam
         target = tol * float((self.correlation.square() / diagonal).sum())
         descent = self.correlation - self._hessian_times(self.weights, lam)
         step = descent / diagonal

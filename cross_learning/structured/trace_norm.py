@@ -26,9 +26,9 @@ RESTART_ROUNDS = 8  # then a large subspace shrinks to the model's directions, s
 class Solution:
     """W = A B', as a left and a right factor.
 
-    `gain` is how far the objective is below its value at W = 0. `certificate` is the operator norm of the misfit's
-    gradient divided by lam: a stationary point is the global optimum when that is at most 1. `converged` is false
-    when the solver ran out of iterations.
+    `gain` is how far the objective is below its value at W = 0. `certificate` is the operator norm of the squared
+    error's gradient divided by lam: a stationary point is the global optimum when that is at most 1. `converged` is
+    false when the solver ran out of iterations.
     """
 
     left: Tensor
@@ -50,7 +50,7 @@ def subspace_rounds(
         yield from _whole_space_rounds(inputs, outputs, lam, rank, tol, start)
         return
     left, right = start.left, start.right
-    probes = random_like(left, len(inputs.matrix), _room(left.shape[1], rank) + LOOK_AHEAD)
+    probes = random_like(left, len(inputs.matrix), _max_new(left.shape[1], rank) + LOOK_AHEAD)
     output_space = OutputSubspace(outputs, right)
     codes = output_space.extend(probes)
     directions = inputs.combine(codes.error_gram_times(inputs.embed(left), output_space.coordinates(right), probes))
@@ -92,16 +92,16 @@ def _whole_space_rounds(
         yield Solution(space.basis @ a, output_space.lift(b), small.gain(), norm / lam, converged)
 
 
-def _room(used: int, rank: int | None) -> int:
-    """How many directions a round may open: at most doubling the model keeps a poor early guess cheap."""
-    room = max(FIRST_BLOCK, used)
-    return room if rank is None else min(room, rank - used)
+def _max_new(used: int, rank: int | None) -> int:
+    """How many directions a round may add. At most doubling the rank keeps a poor early guess cheap."""
+    limit = max(FIRST_BLOCK, used)
+    return limit if rank is None else min(limit, rank - used)
 
 
 def _improve(small: AlternatingRidge, rank: int | None, tol: float) -> tuple[float, Tensor, bool]:
     """One round on the small problem. Returns what `grow` found, and whether the round gained next to nothing."""
     before = gain = small.gain()
-    norm, ahead = small.grow(_room(len(small.sigma), rank), LOOK_AHEAD)
+    norm, ahead = small.grow(_max_new(len(small.sigma), rank), LOOK_AHEAD)
     for _ in range(small.max_sweeps):
         small.sweep()
         previous, gain = gain, small.gain()

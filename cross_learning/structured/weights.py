@@ -2,15 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from cross_learning.structured.arrays import as_matrix, as_numpy, require_memory
+from cross_learning.structured.arrays import as_matrix, as_numpy, check_choice, check_positive, require_memory
 from cross_learning.structured.kernels import Gram, check_gram
 from cross_learning.structured.outputs import OutputGrams, Task
-from cross_learning.structured.path import RidgePath, Solver, TraceNormPath, check_positive, check_solver
+from cross_learning.structured.path import Penalty, RidgePath, Solver, TraceNormPath, check_solver
 
 
 @dataclass
@@ -25,7 +25,7 @@ class Weights:
         """alpha for each row k(x, x_1), ..., k(x, x_n): a column for each sample of each task, task after task."""
         rows = as_matrix(kernel_rows, "kernel_rows", self.left.device)
         if rows.shape[1] != len(self.left):
-            raise ValueError(f"kernel_rows has {rows.shape[1]} columns: give one for each of {len(self.left)} samples")
+            raise ValueError(f"`kernel_rows` has {rows.shape[1]} columns: give {len(self.left)}, one for each sample")
         return rows @ self.left if self.right is None else rows @ self.left @ self.right.T
 
 
@@ -35,7 +35,7 @@ def fit_weights(
     regularization: float,
     *,
     rows: Sequence[Any] | None = None,
-    penalty: Literal["trace_norm", "ridge"] = "trace_norm",
+    penalty: Penalty = "trace_norm",
     rank: int | None = None,
     solver: Solver = "subspace",
     tol: float = 1e-6,
@@ -47,13 +47,12 @@ def fit_weights(
         input_gram: Kx, n x n. The work is done on its device.
         output_grams: Ky, n x n; or, with `rows`, one matrix for each task, between the outputs that it has.
         regularization: lam.
-        rows: For each task, the indices of the samples on which its output was seen.
+        rows: For each task, the indices of the samples on which its output was observed.
         penalty, rank, solver, tol, max_iter: As in `TraceNormEstimator`; ridge uses none of the last four.
     """
-    check_positive(regularization=regularization)
+    check_positive("regularization", regularization)
+    check_choice("penalty", penalty, Penalty)
     check_solver(tol, max_iter, rank, solver)
-    if penalty not in ("trace_norm", "ridge"):
-        raise ValueError(f"penalty is {penalty!r}: choose 'trace_norm' or 'ridge'")
     device = input_gram.device if isinstance(input_gram, Tensor) else torch.device("cpu")
     inputs = Gram(as_matrix(input_gram, "input_gram", device))
     check_gram(inputs.matrix, "input_gram")
@@ -61,7 +60,7 @@ def fit_weights(
     if rows is None:
         rows, output_grams = [range(size)], [output_grams]
     if len(rows) != len(output_grams) or not len(rows):
-        raise ValueError(f"There are {len(output_grams)} output_grams and {len(rows)} rows: give one of each per task")
+        raise ValueError(f"`output_grams` has {len(output_grams)} entries and `rows` {len(rows)}: give one per task")
     tasks = [_task(number, *pair, size, device) for number, pair in enumerate(zip(rows, output_grams, strict=True))]
     outputs = OutputGrams(tasks, size)
     if penalty == "ridge":
