@@ -1,8 +1,8 @@
-"""Write a file so that a kill or a full disk leaves the earlier one whole."""
+"""Atomic writes: if the process is killed or the disk is full, the earlier file stays intact."""
 
+import codecs
 import contextlib
 import csv
-import io
 import json
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -45,14 +45,11 @@ def write_json(path: Path, value: Any) -> None:
 def write_csv(path: Path, rows: Iterable[Sequence[object]]) -> None:
     """Write rows in UTF-8. Text that a spreadsheet would take for a formula gets an apostrophe in front."""
     with replacing(path) as file:
-        text = io.TextIOWrapper(file, "utf-8", "backslashreplace", newline="")
-        try:
-            csv.writer(text).writerows([_as_text(cell) for cell in row] for row in rows)
-        finally:
-            text.detach()
+        text = codecs.getwriter("utf-8")(file, "backslashreplace")
+        csv.writer(text).writerows([_escape_formula(cell) for cell in row] for row in rows)
 
 
-def _as_text(cell: object) -> object:
+def _escape_formula(cell: object) -> object:
     if not isinstance(cell, str) or cell.removeprefix("-").replace(".", "", 1).isdecimal():
         return cell
     return f"'{cell}" if cell.startswith(("\t", "\r")) or cell.lstrip().startswith(("=", "+", "-", "@")) else cell

@@ -1,7 +1,6 @@
-"""A run's folder, and the options that its checkpoints hand to a later command."""
+"""A run's folder, and the options that a later command takes from its checkpoints."""
 
 import contextlib
-import itertools
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,8 +13,9 @@ from cross_learning.core.factories import UNSTORED
 from cross_learning.errors import UsageError, require
 from cross_learning.training.checkpoints import KEY
 
-_LOCK_SECONDS = 10  # for the job before this one to finish leaving
-OF_THE_JOB = ("accelerator", "devices", "num_nodes", "strategy", "default_root_dir", "max_time", "enable_progress_bar")
+_LOCK_SECONDS = 10  # how long to wait for an earlier job to exit
+# Trainer options that describe where and how long one job runs, and so may differ between the jobs of one run.
+JOB_OPTIONS = ("accelerator", "devices", "num_nodes", "strategy", "default_root_dir", "max_time", "enable_progress_bar")
 
 
 def is_first_process() -> bool:
@@ -25,15 +25,16 @@ def is_first_process() -> bool:
 
 
 def new_run(root: Path) -> Path:
-    """Claim the next free version_N, which jobs that start together cannot both get."""
-    taken = [int(path.name[8:]) for path in root.glob("version_*") if path.name[8:].isdecimal()]
-    for number in itertools.count(max(taken, default=-1) + 1):
+    """Make the next free version_N folder. Jobs that start together get different ones."""
+    suffixes = [path.name.removeprefix("version_") for path in root.glob("version_*")]
+    number = max((int(suffix) for suffix in suffixes if suffix.isdecimal()), default=-1)
+    while True:
+        number += 1
         try:
-            (root / f"version_{number}").mkdir(parents=True)
-            break
+            (run := root / f"version_{number}").mkdir(parents=True)
+            return run
         except FileExistsError:
             require(root.is_dir(), f"{root} is not a folder. Give another --trainer.default_root_dir.")
-    return root / f"version_{number}"
 
 
 @contextlib.contextmanager
@@ -64,13 +65,13 @@ def run_of(checkpoint: Path) -> Path:
 
 
 def stored_settings(checkpoint: dict[str, Any], resuming: bool) -> Settings:
-    """The options that a checkpoint was made with, but for those that belong to the job."""
+    """The options that a checkpoint was made with, except the JOB_OPTIONS."""
     entry = checkpoint[KEY]
     settings: Settings = {key: entry[key] for key in ("seed_everything",) if key in entry}
     for section, key in (("model", "hyper_parameters"), ("data", "datamodule_hyper_parameters")):
         if entry[f"{section}_class"] not in (UNSTORED, "datamodules.DomainDataModule"):
             settings[section] = {"class_path": entry[f"{section}_class"], "init_args": dict(checkpoint.get(key, {}))}
-    trainer = {name: value for name, value in entry.get("trainer", {}).items() if name not in OF_THE_JOB}
+    trainer = {name: value for name, value in entry.get("trainer", {}).items() if name not in JOB_OPTIONS}
     if trainer.get("max_epochs") not in (None, -1):
         trainer.pop("max_steps", None)  # it only cut the earlier job short
     kept = trainer if resuming else {name: trainer[name] for name in ("precision",) if name in trainer}

@@ -1,4 +1,4 @@
-"""sweep."""
+"""The sweep command."""
 
 import functools
 import hashlib
@@ -12,7 +12,7 @@ from lightning.pytorch.cli import LightningArgumentParser
 
 from cross_learning.cli.options import Options, Settings
 from cross_learning.cli.printing import describe_problems, table
-from cross_learning.cli.runs import OF_THE_JOB
+from cross_learning.cli.runs import JOB_OPTIONS
 from cross_learning.core.factories import instantiate, to_builtins
 from cross_learning.errors import TrainingError, require
 from cross_learning.sweep.methods import models_of, takes_epsilon
@@ -24,7 +24,7 @@ from cross_learning.sweep.store import Store
 from cross_learning.training.callbacks import requeueing
 from datamodules.errors import some
 
-_PER_METHOD = list[float] | dict[str, list[float]] | None
+_PerMethod = list[float] | dict[str, list[float]] | None
 _NOT_COMPARED = ("root", "manifest", "cache_dir", "num_workers", "download", "url")
 
 
@@ -35,10 +35,10 @@ def _add_sweep_options(parser: LightningArgumentParser) -> None:
         "--methods",
         type=list[str] | str,
         default=list(METHODS),
-        help="Names or import paths. Both extremes always run.",
+        help="Names or import paths. Consensus and agnostic always run.",
     )
-    parser.add_argument("--epsilons", type=_PER_METHOD, help="A list, or one per method. By default derived.")
-    parser.add_argument("--lrs", type=_PER_METHOD, help="A list, or one per method. By default the model's lr.")
+    parser.add_argument("--epsilons", type=_PerMethod, help="A list, or one per method. By default derived.")
+    parser.add_argument("--lrs", type=_PerMethod, help="A list, or one per method. By default the model's lr.")
     parser.add_argument(
         "--method_options",
         type=dict[str, dict[str, Any]] | None,
@@ -70,7 +70,7 @@ def _plan(settings: Settings) -> Plan:
         plan.lrs[name] = _for_method(settings, "lrs", name, list(models)) or [float(section["init_args"]["lr"])]
         if takes_epsilon(section):
             plan.epsilons[name] = _for_method(settings, "epsilons", name, list(models))
-        instantiate(plan.model(Candidate(name, 1.0 if name in plan.epsilons else None, 1.0)))  # for its errors
+        instantiate(plan.model(Candidate(name, 1.0 if name in plan.epsilons else None, 1.0)))  # fail before any run
     return plan
 
 
@@ -88,7 +88,7 @@ def _describe(plan: Plan, data: Any, settings: Settings) -> tuple[Settings, Sett
     shared = {
         "seed_everything": settings["seed_everything"],
         "data": {key: value for key, value in options.items() if key not in _NOT_COMPARED},
-        "trainer": {key: value for key, value in settings["trainer"].items() if key not in OF_THE_JOB},
+        "trainer": {key: value for key, value in settings["trainer"].items() if key not in JOB_OPTIONS},
         "epsilons": {name: list(grid) for name, grid in plan.epsilons.items()},
         "the data's fingerprint": hashlib.sha256(b"".join(i.numpy().tobytes() for i in ids.values())).hexdigest()[:12],
     }
@@ -120,11 +120,12 @@ def sweep(args: Sequence[str]) -> None:
         )
         ranks = make_trainer().world_size
         require(ranks == 1, "A sweep's runs take one device each. To use more, start one --shard per device.")
-        description, runner = _describe(plan, data, settings), Runner(settings, make_trainer, store, data)
-        for note in description[1]["notes"]:
+        shared, about_data = _describe(plan, data, settings)
+        runner = Runner(settings, make_trainer, store, data)
+        for note in about_data["notes"]:
             print(note)
         with store.lock():
-            store.join(plan, *description)
+            store.join(plan, shared, about_data)
             runner.derive_epsilons()
         for candidate, seed in store.plan.runs()[shard]:
             runner.run(candidate, seed)
@@ -137,10 +138,10 @@ def sweep(args: Sequence[str]) -> None:
             for candidate in set(store.plan.candidates()) - {outcome.selected}:
                 shutil.rmtree(store.checkpoint(candidate).parent, ignore_errors=True)
         write_report(outcome)
-    _conclude(outcome)
+    _print_outcome(outcome)
 
 
-def _conclude(outcome: Outcome) -> None:
+def _print_outcome(outcome: Outcome) -> None:
     print(f"\n{describe_data(outcome)}\n\n{table(outcome.table())}\n", *outcome.verdict, sep="\n")
     if outcome.selected is not None and (checkpoint := outcome.store.checkpoint(outcome.selected)).exists():
         print(f"Checkpoint: {checkpoint}")

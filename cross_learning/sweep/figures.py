@@ -12,28 +12,27 @@ from cross_learning.sweep.plan import EXTREMES, Candidate
 from cross_learning.sweep.selection import Outcome
 
 _STYLE = {"svg.fonttype": "none", "text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
-_LEVELS = {"consensus": "#009e73", "agnostic": "#d55e00", "fine_tuning": "#444444"}
-_CURVE = "#0072b2"
-_MOST_NAMED = 10
+_BASELINE_COLOURS = {"consensus": "#009e73", "agnostic": "#d55e00", "fine_tuning": "#444444"}
+_CURVE_COLOUR = "#0072b2"
+_MAX_LEGEND_ENTRIES = 10
 
 
 def _svg(figure: Figure) -> str:
+    text, no_metadata = io.StringIO(), dict.fromkeys(("Creator", "Date", "Format", "Type"))
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # missing glyphs: the browser draws the text
-        figure.savefig(
-            text := io.StringIO(), format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type"))
-        )
+        figure.savefig(text, format="svg", metadata=no_metadata)
     return text.getvalue()
 
 
 def _draw_curve(panel: Axes, outcome: Outcome, method: str) -> None:
-    """A constrained method at its chosen learning rate, with the baselines as levels."""
+    """A constrained method at its chosen learning rate, with the baselines as horizontal lines."""
     unit, chosen = outcome.unit, outcome.chosen.get(method)
 
     def estimate(candidate: Candidate) -> tuple[float, float]:
         values = unit * outcome.values(candidate, f"test/{outcome.metric}")
         return values.mean(), float(over_seeds(values))
 
-    for name, colour in _LEVELS.items():
+    for name, colour in _BASELINE_COLOURS.items():
         if name in outcome.chosen:
             mean, half_width = estimate(outcome.chosen[name])
             panel.axhline(mean, color=colour, linestyle="--" if name in EXTREMES else ":", label=name)
@@ -42,7 +41,7 @@ def _draw_curve(panel: Axes, outcome: Outcome, method: str) -> None:
     points = [c for c in outcome.complete if c.method == method and (chosen is None or c.lr == chosen.lr)]
     epsilons = [point.epsilon or 0 for point in points]
     means, half_widths = zip(*map(estimate, points), strict=True)
-    panel.errorbar(epsilons, means, half_widths, color=_CURVE, marker="o", capsize=3)
+    panel.errorbar(epsilons, means, half_widths, color=_CURVE_COLOUR, marker="o", capsize=3)
     if chosen is not None:
         place = (chosen.epsilon or 0, estimate(chosen)[0])
         panel.plot(*place, "ko", markersize=13, fillstyle="none", label="chosen on validation")
@@ -77,7 +76,7 @@ def multipliers_by_epoch(outcome: Outcome, candidate: Candidate) -> str:
         panel.set(xlabel="epoch", ylabel=tag, ylim=(0, None))
         panel.xaxis.get_major_locator().set_params(integer=True)
     bound = panel.axhline(candidate.epsilon, color="black", linestyle="--")
-    shown = len(names) if len(names) <= _MOST_NAMED else 0
+    shown = len(names) if len(names) <= _MAX_LEGEND_ENTRIES else 0
     labels = [f" {name[:30]}" for name in [*names[:shown], "epsilon"]]  # the space keeps names that start with _
     figure.legend([*lines[:shown], bound], labels, loc="outside right center", frameon=False)
     return _svg(figure)

@@ -10,7 +10,7 @@ from cross_learning.core.metrics import Metric, SummedMetric
 from cross_learning.core.scores import Rows, over_domains, scores_of_rows, scores_of_sums
 
 _RESAMPLES = 400
-_RESAMPLES_OF_ROWS = 100  # a metric that is no sum is computed anew for each
+_RESAMPLES_OF_ROWS = 100  # fewer for a metric that is not a sum over samples, as each needs a full pass
 
 
 def over_seeds(values: Any) -> np.ndarray:

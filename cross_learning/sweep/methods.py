@@ -43,13 +43,14 @@ def models_of(configured: Section, asked: Sequence[str], method_options: Mapping
 
 def _section(name: str, shared: Section) -> Section:
     """The model for a built-in method's name, or for the import path of a Method or of a module."""
-    kind = resolve(METHODS.get(name, name), "method", {})
-    is_class = isinstance(kind, type)
-    require(is_class and issubclass(kind, Method | DomainModule), f"{name} is no method. Name a subclass of Method.")  # type: ignore[arg-type]
-    if issubclass(kind, Method):  # type: ignore[arg-type]
+    kind: Any = resolve(METHODS.get(name, name), "method", {})
+    valid = isinstance(kind, type) and issubclass(kind, Method | DomainModule)
+    require(valid, f"{name} is not a method. Name a subclass of Method.")
+    if issubclass(kind, Method):
         return {"class_path": _ANY_METHOD, "init_args": shared | {"method": name}}
-    held_its_own_way = {"task_networks": None} if name in (*EXTREMES, "shared_trunk") else {}
-    return {"class_path": METHODS.get(name, name), "init_args": shared | held_its_own_way}
+    # These methods choose their own task networks.
+    reset = {"task_networks": None} if name in (*EXTREMES, "shared_trunk") else {}
+    return {"class_path": METHODS.get(name, name), "init_args": shared | reset}
 
 
 def _with_options(name: str, section: Section, given: Section) -> Section:

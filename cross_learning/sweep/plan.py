@@ -7,7 +7,7 @@ from typing import Any
 
 from cross_learning.errors import UsageError, require
 
-EXTREMES = ("consensus", "agnostic")
+EXTREMES = ("consensus", "agnostic")  # one model for all domains, and one for each: epsilon 0 and infinity
 METHODS = {  # simplest first, which is how ties are broken
     "consensus": "cross_learning.Consensus",
     "agnostic": "cross_learning.Agnostic",
@@ -64,7 +64,7 @@ class Plan:
 
 
 def grid_below(distance: float) -> list[float]:
-    """Values of epsilon for networks that end up this far apart when nothing holds them together."""
+    """Values of epsilon for networks that end up this far apart when trained without a constraint."""
     if not distance > 0:
         raise UsageError("The two extremes do not differ, so no grid follows from them. Give --epsilons.")
     return [float(f"{share * distance:.2g}") for share in _GRID_SHARES]
@@ -74,5 +74,5 @@ def parse_shard(text: str) -> slice:
     """The runs that `i/n` takes. It counts from 0, and n/n is the same as 0/n, so arrays may start at either."""
     match = re.fullmatch(r"(\d+)/(\d+)", text)
     index, count = map(int, match.groups()) if match else (1, 0)
-    require(0 < count >= index, f"--shard is {text!r}. Give i/n, with i from 0 to n-1 or from 1 to n.")
+    require(count > 0 and index <= count, f"--shard is {text!r}. Give i/n, with i from 0 to n-1 or from 1 to n.")
     return slice(index % count, None, count)

@@ -4,6 +4,7 @@ import copy
 import gc
 import math
 import shutil
+import statistics
 import time
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +14,7 @@ from lightning.pytorch import Trainer, seed_everything
 
 from cross_learning.core.factories import instantiate
 from cross_learning.core.metrics import SummedMetric
-from cross_learning.errors import UsageError
+from cross_learning.errors import UsageError, require
 from cross_learning.sweep.plan import EXTREMES, Candidate, grid_below
 from cross_learning.sweep.store import Store
 from cross_learning.training.callbacks import RunCheckpoints, StoreTrainerSettings, save_checkpoint
@@ -26,15 +27,16 @@ class Runner:
     """Seed k adds k to the training seed and to the data's `draw`, so every method sees the same samples."""
 
     def __init__(self, settings: dict[str, Any], make_trainer: Callable[..., Trainer], store: Store, data: Any) -> None:
-        self._settings, self._make_trainer, self._store, self._data = settings, make_trainer, store, (0, data)
+        self._settings, self._make_trainer, self._store = settings, make_trainer, store
+        self._data, self._data_seed = data, 0
 
     def _data_for(self, seed: int) -> Any:
-        if self._data[0] != seed:
+        if self._data_seed != seed:
             section = copy.deepcopy(self._settings["data"])
             if "draw" in section["init_args"]:
                 section["init_args"]["draw"] += seed
-            self._data = (seed, instantiate(section))
-        return self._data[1]
+            self._data, self._data_seed = instantiate(section), seed
+        return self._data
 
     def run(self, candidate: Candidate, seed: int, again: bool = False) -> None:
         """Do a run unless it is finished. A failure is recorded, and is tried again by the next start."""
@@ -49,7 +51,7 @@ class Runner:
             result, rows = {"status": "failed", "error": " ".join(str(error).split()) or repr(error)}, None
             note = f"  failed: {result['error']}"
             shutil.rmtree(self._store.checkpoint(candidate, seed).parent, ignore_errors=True)
-        self._data[1].trainer = None
+        self._data.trainer = None
         gc.collect()  # a trainer and its module refer to each other, and may hold much of a GPU
         seconds = round(time.monotonic() - started, 1)
         self._store.record(candidate, seed, result | {"seconds": seconds}, rows)
@@ -83,18 +85,20 @@ class Runner:
             rows.pop("predictions", None)
         return {"status": "done", "metrics": metrics, "history": model.history}, rows
 
+    def _trained_extreme(self, name: str) -> Any:
+        """The first seed's model of consensus or agnostic, at its middle learning rate."""
+        candidate = Candidate(name, None, statistics.median_high(self._store.plan.lrs[name]))
+        self.run(candidate, 0, again=not self._store.checkpoint(candidate).exists())
+        failure = self._store.result(candidate, 0).get("error")
+        require(not failure, f"The {name} run failed, and the grid of epsilon depends on it: {failure}")
+        return load(self._store.checkpoint(candidate))
+
     def derive_epsilons(self) -> None:
         """Fill in each missing grid from the distance between the trained extremes, as that method measures it."""
         store = self._store
-        extremes: dict[str, Any] = {}
-        for method in [method for method, grid in store.plan.epsilons.items() if not grid]:
-            for name in EXTREMES if not extremes else ():
-                lrs = sorted(store.plan.lrs[name])
-                candidate = Candidate(name, None, lrs[len(lrs) // 2])
-                self.run(candidate, 0, again=not store.checkpoint(candidate).exists())
-                if failure := store.result(candidate, 0).get("error"):
-                    raise UsageError(f"The {name} run failed, and the grid of epsilon depends on it: {failure}")
-                extremes[name] = load(store.checkpoint(candidate))
+        without_grid = [method for method, grid in store.plan.epsilons.items() if not grid]
+        extremes = {name: self._trained_extreme(name) for name in EXTREMES} if without_grid else {}
+        for method in without_grid:
             data, device = self._data_for(0), self._make_trainer().strategy.root_device
             model = instantiate(store.plan.model(Candidate(method, 1.0, store.plan.lrs[method][0])))
             model.build(data.spec)

@@ -1,5 +1,6 @@
 """Choose among a sweep's candidates on validation, and only then look at their test scores."""
 
+import dataclasses
 import functools
 import re
 from typing import Any
@@ -11,13 +12,14 @@ from cross_learning.sweep.intervals import over_seeds, paired_difference
 from cross_learning.sweep.plan import EXTREMES, Candidate
 from cross_learning.sweep.store import Store
 
-_BINDING_SHARE = 0.99
+_BINDING_SHARE = 0.99  # without multipliers, a constraint is active where the distance reaches this share of epsilon
+# These metrics keep their released place in results.csv, and newer ones follow them.
 _FIRST_COLUMNS = re.compile(
     r"((val|test)/(central/)?)?(loss|(balanced_)?accuracy|rmse|mae|recall|distance|multiplier|epsilon)(_mean|_worst|/|$)"
 )
 
 
-def _number(value: Any) -> float | None:
+def _nan_to_none(value: Any) -> float | None:
     """JSON has no NaN."""
     return None if np.isnan(value) else float(value)
 
@@ -29,7 +31,8 @@ class Outcome:
         self.store, self.plan = store, store.plan
         self.spec, self.metric = store.data["spec"], store.data["metric"]
         self.scorer = choose_metric(store.data.get("scorer", self.metric), FOR_CLASSES + FOR_NUMBERS)[0]
-        self.sign, self.unit = 1 if self.scorer.higher_is_better else -1, 100 if self.scorer.in_percent else 1
+        self.sign = 1 if self.scorer.higher_is_better else -1
+        self.unit = 100 if self.scorer.in_percent else 1
         self.difference = functools.cache(self._difference)
         self.results = {run: store.result(*run) for run in self.plan.runs()}
         self.complete = [
@@ -37,13 +40,13 @@ class Outcome:
             for candidate in self.plan.candidates()
             if all(self.results[candidate, seed]["status"] == "done" for seed in range(self.plan.seeds))
         ]
-        self.validates = store.data["counts"]["val"] > 0
+        self.has_validation = store.data["counts"]["val"] > 0
         self.selected = self._best(self.complete)
         self.chosen: dict[str, Candidate] = {}
         """Each method's best candidate on validation, or its only one."""
         for method in self.plan.models:
             own = [candidate for candidate in self.complete if candidate.method == method]
-            if own and (self.validates or method not in self.plan.epsilons):
+            if own and (self.has_validation or method not in self.plan.epsilons):
                 self.chosen[method] = self._best(own) or own[0]
 
     def _best(self, candidates: list[Candidate]) -> Candidate | None:
@@ -60,8 +63,8 @@ class Outcome:
 
     def _difference(self, first: Candidate, second: Candidate) -> tuple[np.ndarray, np.ndarray]:
         """The paired difference on test, with half its interval: for each domain, then overall."""
-        rows = ([self.store.test_rows(c, seed) for seed in range(self.plan.seeds)] for c in (first, second))
-        return paired_difference(next(rows), next(rows), self.spec, self.scorer, split_metric(self.metric)[1])
+        rows, others = ([self.store.test_rows(c, seed) for seed in range(self.plan.seeds)] for c in (first, second))
+        return paired_difference(rows, others, self.spec, self.scorer, split_metric(self.metric)[1])
 
     def binding(self, candidate: Candidate) -> dict[str, int]:
         """For each domain, in how many seeds its constraint was active at the end."""
@@ -84,7 +87,7 @@ class Outcome:
     def table(self) -> list[list[str]]:
         """Each method at its chosen setting; without validation, every candidate."""
         rows = [["method", "epsilon", "lr", f"val {self.metric}", f"test {self.metric}"]]
-        for candidate in self.chosen.values() if self.validates else self.complete:
+        for candidate in self.chosen.values() if self.has_validation else self.complete:
             scores = (self.values(candidate, f"{stage}/{self.metric}") for stage in ("val", "test"))
             epsilon = "" if candidate.epsilon is None else f"{candidate.epsilon:g}"
             cells = [self.with_interval(values.mean(), float(over_seeds(values))) for values in scores]
@@ -94,7 +97,7 @@ class Outcome:
     @functools.cached_property
     def verdict(self) -> list[str]:
         """The recommendation, in sentences."""
-        if not self.validates:
+        if not self.has_validation:
             return ["There is no validation split, so nothing is recommended. All scores are from the last epoch."]
         if self.selected is None and self.complete:
             return [f"{self.metric} is undefined on the validation samples. Raise their number, or change the metric."]
@@ -108,9 +111,8 @@ class Outcome:
         for method in EXTREMES:
             if method in self.chosen and method != self.selected.method:
                 change, half_width = (values[-1] for values in self.difference(self.selected, self.chosen[method]))
-                judged = (
-                    "within noise" if abs(change) <= half_width else "better" if self.sign * change > 0 else "worse"
-                )
+                direction = "better" if self.sign * change > 0 else "worse"
+                judged = "within noise" if abs(change) <= half_width else direction
                 shown = self.with_interval(change, half_width, signed=True) + (" points" if self.unit > 1 else "")
                 lines.append(f"Against {method} on test: {shown}, which is {judged}.")
         if self.plan.seeds == 1:
@@ -120,18 +122,11 @@ class Outcome:
     def _entry(self, candidate: Candidate | None) -> dict[str, Any] | None:
         if candidate is None:
             return None
-        keys = [
-            key for key in self.results[candidate, 0]["metrics"] if key.count("/") == 1 and key[:4] in ("val/", "test")
-        ]
-        means = {key.replace("/", "_"): _number(self.values(candidate, key).mean()) for key in keys}
-        interval = _number(over_seeds(self.values(candidate, f"test/{self.metric}"))) if self.plan.seeds > 1 else None
-        return {
-            "method": candidate.method,
-            "epsilon": candidate.epsilon,
-            "lr": candidate.lr,
-            **means,
-            "test_interval": interval,
-        }
+        keys = [key for key in self.results[candidate, 0]["metrics"] if re.fullmatch("(val|test)/[^/]*", key)]
+        means = {key.replace("/", "_"): _nan_to_none(self.values(candidate, key).mean()) for key in keys}
+        scores = self.values(candidate, f"test/{self.metric}")
+        interval = _nan_to_none(over_seeds(scores)) if self.plan.seeds > 1 else None
+        return dataclasses.asdict(candidate) | means | {"test_interval": interval}
 
     def summary(self) -> dict[str, Any]:
         """The contents of summary.json."""
@@ -157,15 +152,7 @@ class Outcome:
         keys.sort(key=lambda key: (not _FIRST_COLUMNS.match(key), key.count("/")))
         rows: list[list[object]] = [["method", "epsilon", "lr", "seed", "status", "error", "seconds", *keys]]
         for (candidate, seed), result in self.results.items():
-            about = [result.get(key) for key in ("status", "error", "seconds")]
-            rows.append(
-                [
-                    candidate.method,
-                    candidate.epsilon,
-                    candidate.lr,
-                    seed,
-                    *about,
-                    *map(result.get("metrics", {}).get, keys),
-                ]
-            )
+            run = [candidate.method, candidate.epsilon, candidate.lr, seed]
+            run += [result.get(key) for key in ("status", "error", "seconds")]
+            rows.append(run + [result.get("metrics", {}).get(key) for key in keys])
         return rows

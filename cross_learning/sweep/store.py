@@ -25,7 +25,7 @@ def _options(settings: dict[str, Any], plan: Plan) -> dict[str, Any]:
 
 
 class Store:
-    """Shards share it through the file system. Every file appears whole, and a run is finished once it has a result."""
+    """Shards share it through the file system. Files are written atomically, and a run with a result is finished."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder

@@ -1,4 +1,4 @@
-"""Checkpoints that survive kills, and a clean stop on a scheduler's signals."""
+"""Atomic checkpoints, and a clean stop when a job scheduler sends a signal."""
 
 import contextlib
 import io
@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Callback, Checkpoint
+from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.utilities import rank_zero_warn
 
 from cross_learning.files import replacing
@@ -24,7 +25,7 @@ from cross_learning.training.lightning_internals import checkpoint_of
 from cross_learning.training.module import DomainModule
 
 _REQUEUE = getattr(signal, "SIGUSR1", None)
-_SIGNALS = [number for number in (signal.SIGINT, signal.SIGTERM, _REQUEUE) if number is not None]
+_SIGNALS = [signum for signum in (signal.SIGINT, signal.SIGTERM, _REQUEUE) if signum is not None]
 
 
 def save_checkpoint(trainer: Trainer, *paths: Path) -> None:
@@ -76,10 +77,10 @@ class RunCheckpoints(Checkpoint):
             self.folder = Path(self._run_dir or str(trainer.log_dir)) / "checkpoints"
             self.last_model_path = str(self.folder / "last.ckpt")
             self._stored, self._metric = {}, ""
-            self._listen()
+            self._install_handlers()
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._listen()  # again, since Lightning has put its own handlers in place
+        self._install_handlers()  # again, since Lightning has put its own handlers in place
         self._metric = getattr(pl_module, "metric", "")
         kept = self._stored.get("metric") == self._metric and (self.folder / "best.ckpt").exists()
         if trainer.strategy.broadcast(kept):
@@ -87,20 +88,20 @@ class RunCheckpoints(Checkpoint):
         self._saved_at = time.monotonic()
         self._was_good = not isinstance(pl_module, DomainModule) or pl_module.health.good
 
-    def _listen(self) -> None:
+    def _install_handlers(self) -> None:
         if threading.current_thread() is threading.main_thread():
-            for number in _SIGNALS:
-                self._handlers.setdefault(number, signal.signal(number, self._note_signal))
+            for signum in _SIGNALS:
+                self._handlers.setdefault(signum, signal.signal(signum, self._record_signal))
 
-    def _note_signal(self, number: int, frame: object) -> None:
-        if number == self._signal == signal.SIGINT:
+    def _record_signal(self, signum: int, frame: object) -> None:
+        if signum == self._signal == signal.SIGINT:
             raise KeyboardInterrupt  # a second Ctrl-C does not wait
-        self._signal = self._signal or number
+        self._signal = self._signal or signum
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         while self._handlers:
             signal.signal(*self._handlers.popitem())
-        if late := self._signal:  # it came after the last check
+        if late := self._signal:  # it came after the last check, so the restored handler gets it
             self._signal = 0
             signal.raise_signal(late)
 
@@ -108,7 +109,7 @@ class RunCheckpoints(Checkpoint):
         if not self._signal:  # further signals must not cut a clean stop short
             self.teardown(trainer, pl_module, "fit")
 
-    def _agree(self, trainer: Trainer) -> tuple[int, bool]:
+    def _sync_across_ranks(self, trainer: Trainer) -> tuple[int, bool]:
         """The signal that any rank has received, and whether a timed save is due on any."""
         flags = [self._signal, int(time.monotonic() - self._saved_at >= 60 * self.every_minutes)]
         if trainer.world_size > 1:
@@ -122,26 +123,22 @@ class RunCheckpoints(Checkpoint):
     ) -> None:
         # An epoch's last step is saved after validation, and gradients that are still accumulating cannot be saved.
         if getattr(pl_module, "position", None) == (trainer.current_epoch, batch_idx + 1):
-            number, due = self._agree(trainer)
-            if number or due:
+            signum, due = self._sync_across_ranks(trainer)
+            if signum or due:
                 self._save(trainer, pl_module, "last.ckpt")
-            self._stop_on(number, trainer)
+            self._stop_if_signalled(signum, trainer)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        number, due = self._agree(trainer)
+        signum, due = self._sync_across_ranks(trainer)
         score = float(trainer.callback_metrics.get(f"val/{self._metric}", math.nan))
         sign = 1 if isinstance(pl_module, DomainModule) and pl_module.selection_metric.higher_is_better else -1
-        better = (
-            self._every_epoch
-            and math.isfinite(score)
-            and (self.best_score is None or sign * score > sign * self.best_score)
-        )
-        if better:
+        improved = math.isfinite(score) and (self.best_score is None or sign * score > sign * self.best_score)
+        if self._every_epoch and improved:
             self.best_score, self.best_model_path = score, str(self.folder / "best.ckpt")
             self._save(trainer, pl_module, "best.ckpt", "last.ckpt")
-        elif self._every_epoch or number or due:
+        elif self._every_epoch or signum or due:
             self._save(trainer, pl_module, "last.ckpt")
-        self._stop_on(number, trainer)
+        self._stop_if_signalled(signum, trainer)
 
     def _save(self, trainer: Trainer, pl_module: LightningModule, *names: str) -> None:
         if getattr(trainer, "fast_dev_run", False):
@@ -159,23 +156,22 @@ class RunCheckpoints(Checkpoint):
             last_good.unlink(missing_ok=True)
         self._saved_at, self._was_good = time.monotonic(), good
 
-    def _stop_on(self, number: int, trainer: Trainer) -> None:
-        if not number:
+    def _stop_if_signalled(self, signum: int, trainer: Trainer) -> None:
+        if not signum:
             return
-        self._signal = number
+        self._signal = signum
         if trainer.is_global_zero:
-            print(f"\nStopped by {signal.Signals(number).name}. Saved {self.last_model_path}", flush=True)
+            print(f"\nStopped by {signal.Signals(signum).name}. Saved {self.last_model_path}", flush=True)
             for logger in trainer.loggers:
                 logger.finalize("finished")
-            if number == _REQUEUE:
+            if signum == _REQUEUE:
                 _requeue()
         trainer.strategy.barrier()
         for each in _SIGNALS:
             signal.signal(each, signal.SIG_IGN)
         # Lightning's launcher kills rank 0 as soon as one of the ranks that it started exits with an error.
-        environment = getattr(trainer.strategy, "cluster_environment", None)
-        started_by_first = environment is not None and type(environment).__name__ == "LightningEnvironment"
-        raise SystemExit(0 if started_by_first and trainer.local_rank else 128 + number)
+        launched_by_rank_0 = type(getattr(trainer.strategy, "cluster_environment", None)) is LightningEnvironment
+        raise SystemExit(0 if launched_by_rank_0 and trainer.local_rank else 128 + signum)
 
 
 class StoreTrainerSettings(Callback):
@@ -191,22 +187,22 @@ class StoreTrainerSettings(Callback):
 
 @contextlib.contextmanager
 def requeueing() -> Iterator[None]:
-    """Answer SIGUSR1 between fits too, where there is nothing to save."""
+    """Requeue the job on SIGUSR1 between fits too, when there is nothing to save."""
 
-    def leave(number: int, frame: object) -> None:
+    def requeue_and_exit(signum: int, frame: object) -> None:
         _requeue()
-        raise SystemExit(128 + number)
+        raise SystemExit(128 + signum)
 
-    before = _REQUEUE and signal.signal(_REQUEUE, leave)
+    before = _REQUEUE and signal.signal(_REQUEUE, requeue_and_exit)
     try:
         yield
     finally:
-        if _REQUEUE and signal.getsignal(_REQUEUE) is leave:
+        if _REQUEUE and signal.getsignal(_REQUEUE) is requeue_and_exit:
             signal.signal(_REQUEUE, before)
 
 
 def _requeue() -> None:
-    if (job := os.environ.get("SLURM_JOB_ID")) is None:  # which is also unique to each task of an array
+    if (job := os.environ.get("SLURM_JOB_ID")) is None:  # each job of an array has its own
         return
     try:
         subprocess.run(["scontrol", "requeue", job], check=True)
