@@ -1,4 +1,4 @@
-"""Keep glibc from handing a step's memory back to the kernel, only to fault it in again in the next step."""
+"""Make glibc keep freed memory. Otherwise every training step returns it to the kernel and page-faults it in again."""
 
 import ctypes
 import os

@@ -39,11 +39,12 @@ class _StrictLoader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-def _tidy(value: Any, key: str = "") -> Any:
+def _read_infinity(value: Any, key: str = "") -> Any:
+    """Turn the text inf, which YAML takes for a string, into a number anywhere under an epsilon option."""
     if isinstance(value, dict):
-        return {str(name): _tidy(item, key if "epsilon" in key else str(name)) for name, item in value.items()}
+        return {str(name): _read_infinity(item, key if "epsilon" in key else str(name)) for name, item in value.items()}
     if isinstance(value, list):
-        return [_tidy(item, key) for item in value]
+        return [_read_infinity(item, key) for item in value]
     return float("inf") if "epsilon" in key and isinstance(value, str) and _INFINITY.fullmatch(value) else value
 
 
@@ -61,5 +62,5 @@ def read_config(name: str) -> dict[str, Any]:
     for name in ("model", "data", "trainer", "sweep"):
         if config.get(name, {}) is None:
             del config[name]
-    require(isinstance(config.get("sweep", {}), dict), f"{path}: sweep is no section. Put seeds and the like under it.")
-    return _tidy(config)
+    require(isinstance(config.get("sweep", {}), dict), f"{path}: sweep must be a section, with keys like seeds.")
+    return _read_infinity(config)

@@ -1,4 +1,4 @@
-"""inspect."""
+"""The inspect command."""
 
 import json
 from collections.abc import Sequence

@@ -8,11 +8,11 @@ from lightning.pytorch import Trainer
 from cross_learning.cli.flags import classes_of
 from cross_learning.core.factories import arguments_of
 
-_TYPES = {"int": "a whole number", "float": "a number", "bool": "true or false", "str": "text", "NoneType": "null"}
+_TYPES = {"int": "a whole number", "float": "a number", "bool": "true or false", "str": "text"}
 _SECTIONS = ("model", "data")
 
 
-def _guess(word: str, known: set[str]) -> str:
+def _did_you_mean(word: str, known: set[str]) -> str:
     close = difflib.get_close_matches(word.partition("=")[0].rpartition(".")[2].lstrip("-"), known, 1, 0.7)
     return f"Did you mean {close[0]}? " if close else ""
 
@@ -20,31 +20,30 @@ def _guess(word: str, known: set[str]) -> str:
 def one_line(message: str, command: str) -> str:
     """Keep the option's name and the innermost cause, and add where to look."""
     keys = re.findall(r'Parser key "([^"]+)"', message)
-    section, owner = keys[0] if keys else "", re.search(r"given class_path '([^']+)':\s*(.*)", message)
+    section = keys[0] if keys else ""
+    failed_class = re.search(r"given class_path '([^']+)':\s*(.*)", message)
     unknown = re.search(r"(?:[Oo]ption|[Kk]ey) '([\w.]+)'(?: is not)?|[Uu]nrecognized arguments: (\S+)", message)
     word = unknown[1] or unknown[2] if unknown else ""
-    if section in _SECTIONS and owner and unknown:
-        name = owner[1].rpartition(".")[2]
+    if section in _SECTIONS and failed_class and unknown:
+        name = failed_class[1].rpartition(".")[2]
         own = set(arguments_of(classes_of(section).get(name, object)))
-        takers = [other for other, kind in classes_of(section).items() if word in arguments_of(kind)]
-        hint = f"{takers[0]} has. " if takers else _guess(word, own)
+        others = [other for other, kind in classes_of(section).items() if word in arguments_of(kind)]
+        hint = f"{others[0]} has. " if others else _did_you_mean(word, own)
         return f"{name} has no option {word!r}. {hint}See --{section}.help {name}."
     if keys == [section] and section in _SECTIONS:
         given = re.findall(r"(?:import path string: |class_path ')([\w.]+)", message) or ["this"]
-        cause = f" ({owner[2]})" if owner else ""
+        cause = f" ({failed_class[2]})" if failed_class else ""
         choices = ", ".join(classes_of(section))
         return f"Cannot use {given[0]} as the {section}{cause}. Give one of {choices}, or an import path."
     option = ".".join(keys)
     if expected := re.findall(r"Expected a (?:<class '([\w.]+)'>|typing\.Literal\[(.*?)\])", message):
         value = re.search(r"(?:Got|Given) value: (.*)", message)
         kinds = [values or _TYPES.get(kind, f"a {kind}") for kind, values in expected if kind != "NoneType"]
-        return (
-            f"{option} cannot be {value[1] if value else 'this'}. Give {', or '.join(dict.fromkeys(kinds)) or 'null'}."
-        )
+        allowed = ", or ".join(dict.fromkeys(kinds)) or "null"
+        return f"{option} cannot be {value[1] if value else 'this'}. Give {allowed}."
     lines = [line.strip(" -") for line in message.splitlines() if line.strip()]
     noise = ("Given ", "Subtypes", "Does not validate")
     cause = next((line for line in lines if not line.endswith(":") and not line.startswith(noise)), lines[-1])
     known = {*arguments_of(Trainer), "ckpt_path", "config", "model", "data", "trainer", "name", "seeds", "output"}
-    return (
-        f"{option}{': ' * bool(option)}{cause.rstrip('.')}. {_guess(word, known)}See cross-learning {command} --help."
-    )
+    prefix = f"{option}: " if option else ""
+    return f"{prefix}{cause.rstrip('.')}. {_did_you_mean(word, known)}See cross-learning {command} --help."

@@ -1,4 +1,4 @@
-"""prepare."""
+"""The prepare command."""
 
 from collections.abc import Sequence
 

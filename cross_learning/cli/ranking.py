@@ -1,12 +1,9 @@
-"""predict, for a checkpoint that ranks items."""
+"""The predict command, for a checkpoint that ranks items."""
 
 import argparse
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, get_args
-
-import numpy as np
-import torch
 
 from cross_learning.errors import require
 from cross_learning.structured.module import LowRankStructuredPrediction
@@ -24,7 +21,7 @@ def add_options(group: Any) -> list[argparse.Action]:
     return [
         group.add_argument("--top", type=int, default=10, help="items for each user; 0 for all"),
         group.add_argument("--include_rated", action="store_true", help="also rank the items that the user has rated"),
-        group.add_argument("--format", choices=get_args(Format), help="as --data.format of fit"),
+        group.add_argument("--format", "--data.format", choices=get_args(Format), help="as --data.format of fit"),
         *(group.add_argument(f"--{name}", help=f"as --data.{name} of fit") for name in _COLUMNS),
     ]
 
@@ -49,7 +46,7 @@ def ranked_rows(
 
 
 def _ratings(options: argparse.Namespace, stored: dict[str, Any]) -> RatingsDataModule:
-    """Another file keeps the headings of the fit's, but may be of another format."""
+    """The ratings to rank from. A file other than the fit's must have the same headings, but not the same format."""
     inherited = _FILE_OPTIONS if options.inputs is None else _COLUMNS
     given = {name: getattr(options, name) for name in _FILE_OPTIONS if getattr(options, name)}
     root = options.inputs or stored.get("root")
@@ -62,7 +59,7 @@ def _rows(
 ) -> Iterator[Sequence[object]]:
     yield ["user", "rank", "item", "title"]
     for batch in data.predict_dataloader():
-        orders, unrated = model(batch["known"]).numpy(), torch.isnan(batch["known"]).numpy()
-        for user, order, wanted in zip(batch["users"], orders, np.logical_or(unrated, include_rated), strict=True):
+        orders, listed = model(batch["known"]).numpy(), batch["known"].isnan().numpy() | include_rated
+        for user, order, wanted in zip(batch["users"], orders, listed, strict=True):
             for place, item in enumerate(order[wanted[order]][:top], start=1):
                 yield [user, place, model.items[item], model.titles[item]]

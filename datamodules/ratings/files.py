@@ -87,20 +87,20 @@ def read_ratings(
     encoding: str | None = None,
 ) -> Ratings:
     """Read one file. `columns` are the headings of a plain CSV."""
-    format = format or _detect(path, encoding)
+    format = format or _detect_format(path, encoding)
     if format == "csv":
         table = read_table(path, columns, encoding)
         ratings = _from_triples(table, columns, table.numbers(columns[2], decimal, allow_missing=True))
     elif format in _READERS:
         ratings = _READERS[format](path, decimal, encoding)
     else:
-        raise DataError(f"format is {format!r}. Give one of {some(['csv', *_READERS])}.")
+        raise DataError(f"`format` is {format!r}. Give one of {some(['csv', *_READERS])}.")
     if not len(ratings.values):
         raise DataError(f"{path} holds no rating. Check the export.")
     return ratings
 
 
-def _detect(path: Path, encoding: str | None) -> Format:
+def _detect_format(path: Path, encoding: str | None) -> Format:
     for pattern, format in _FILE_NAMES:
         if format and re.fullmatch(pattern, path.name.lower()):
             return format
@@ -123,7 +123,7 @@ def _movielens(path: Path, decimal: str | None, encoding: str | None) -> Ratings
 def _jester(path: Path, decimal: str | None, encoding: str | None) -> Ratings:
     table = _table(path, _sheet(path) if path.suffix.lower() == ".xls" else _records(path, encoding))
     if len(table.columns) < 3:
-        raise table.error(0, "a Jester row is a count and then a rating for each joke. Check the file, or set format.")
+        raise table.error(0, "a Jester row is a count and then a rating per joke. Check the file, or set `format`.")
     _checked(table, slice(1), decimal, lambda n: np.isin(n, range(len(table.columns))), "the number of jokes rated")
     expected = "from -10 to 10, or 99 for unrated"
     matrix = _checked(table, slice(1, None), decimal, lambda r: (abs(r) <= 10) | (r == 99), expected)
@@ -144,7 +144,7 @@ def _sushi_orders(path: Path, decimal: str | None, encoding: str | None) -> Rati
         raise DataError(f"{path}, line {line}: the header, such as '100 1', is missing. Restore it.")
     table, size = _table(path, records), int(header[0])
     if (length := len(table.columns) - 2) < 2:
-        raise table.error(0, "an order is 0, its length, and then item ids. Check the file, or set format.")
+        raise table.error(0, "an order is 0, its length, and then item ids. Check the file, or set `format`.")
     _checked(table, slice(1, 2), decimal, lambda stated: stated == length, f"the order's length, {length}")
     expected = f"an item id from 0 to {size - 1}"
     orders = _checked(table, slice(2, None), decimal, lambda ids: np.isin(ids, range(size)), expected)
@@ -164,7 +164,7 @@ def _records(path: Path, encoding: str | None) -> list[tuple[int, list[str]]]:
     lines = list(enumerate(decode(path, encoding).splitlines(), start=1))
     start = next((i for i, (_, line) in enumerate(lines) if _mostly_numbers(re.split(r'[\s",;|]+', line))), None)
     if start is None:
-        raise DataError(f"{path} holds no row of numbers. Check the file, or set format.")
+        raise DataError(f"{path} holds no row of numbers. Check the file, or set `format`.")
     delimiter = next((mark for mark in ";\t|," if mark in lines[start][1].strip()), " ")
     records = []
     for number, line in lines[start:]:
@@ -206,7 +206,7 @@ def _table(path: Path, records: Iterable[tuple[int, list[str]]], columns: list[s
             table.rows.append(cells)
             table.lines.append(line)
     if not table.rows:
-        raise DataError(f"{path} holds no row of numbers. Check the file, or set format.")
+        raise DataError(f"{path} holds no row of numbers. Check the file, or set `format`.")
     while not any(cells[0] for cells in table.rows):
         table.rows = [cells[1:] for cells in table.rows]
     width = len(columns) if columns else Counter(map(len, table.rows)).most_common(1)[0][0]
@@ -221,7 +221,8 @@ def _checked(table: Table, columns: slice, decimal: str | None, valid: Callable,
     """Some columns as a matrix of numbers, all of which must be `valid`."""
     names = table.columns[columns]
     values = np.column_stack([table.numbers(name, decimal) for name in names])
-    for i, row in np.argwhere(~valid(values).T)[:1]:
+    if len(invalid := np.argwhere(~valid(values).T)):
+        i, row = invalid[0]
         raise table.error(row, f"{values[row, i]:g} in {names[i]!r} should be {expected}. Correct or remove the row.")
     return values
 
@@ -234,8 +235,8 @@ def _from_matrix(path: Path, matrix: np.ndarray, unrated: int, first_item: int, 
 
 
 def _from_triples(table: Table, names: Sequence[str], values: np.ndarray) -> Ratings:
-    """A row without a rating is passed over, and one that repeats another counts once."""
-    (users, rows), (items, columns) = _index(table, names[0]), _index(table, names[1])
+    """A row without a rating is skipped, and one that repeats another counts once."""
+    (users, rows), (items, columns) = _index_ids(table, names[0]), _index_ids(table, names[1])
     rated = np.flatnonzero(~np.isnan(values))
     _, first, group = np.unique((rows * len(items) + columns)[rated], return_index=True, return_inverse=True)
     kept = rated[first]
@@ -246,7 +247,7 @@ def _from_triples(table: Table, names: Sequence[str], values: np.ndarray) -> Rat
     return Ratings(table.path, users, items, rows[kept], columns[kept], values[kept])
 
 
-def _index(table: Table, column: str) -> tuple[list[str], np.ndarray]:
+def _index_ids(table: Table, column: str) -> tuple[list[str], np.ndarray]:
     """The distinct ids in natural order. Unlike class names they keep their case, since generated ids depend on it."""
     cells = table.text(column)
     spelling = {cell: " ".join(unicodedata.normalize("NFC", cell).split()) for cell in set(cells)}

@@ -1,4 +1,4 @@
-"""Ratings, split by user so that validation and test measure how well a model ranks for someone it has never met."""
+"""Ratings, split by user so that validation and test measure how well a model ranks for new users."""
 
 import functools
 import hashlib
@@ -17,7 +17,7 @@ from datamodules.errors import DataError, at_least
 from datamodules.ratings.files import Format, Ratings, find_ratings, read_ratings
 from datamodules.samples import STAGES
 
-ENOUGH_USERS = 10_000  # fewer training users are halved several times, to make as many examples as these would
+ENOUGH_USERS = 10_000  # with fewer training users, each is split into halves several times to make more examples
 MAX_HALVINGS = 16
 MAX_CELLS = 10**8  # examples times items; fitting takes about 100 bytes for each
 BATCH_CELLS = 2**22
@@ -62,15 +62,15 @@ class RatingsDataModule(LightningDataModule):
         super().__init__()
         self.save_hyperparameters(logger=False)
         if root is None:
-            raise DataError("No ratings were named. Set root to a ratings file, or the folder that holds it.")
+            raise DataError("No ratings were named. Set `root` to a ratings file, or the folder that holds it.")
         self.hparams["root"] = str(Path(root).expanduser().resolve())  # a checkpoint may be used from elsewhere
         at_least(self.hparams, max_items=2, max_users=1, split_seed=0, halvings=1)
         if not (val_fraction >= 0 and test_fraction >= 0 and val_fraction + test_fraction < 1):
             raise DataError(
-                f"val_fraction is {val_fraction} and test_fraction {test_fraction}. Give shares that sum to below 1."
+                f"`val_fraction` is {val_fraction}, `test_fraction` {test_fraction}. Give shares that sum to below 1."
             )
         if decimal not in (None, ".", ","):
-            raise DataError(f"decimal is {decimal!r}. Give '.' or ','.")
+            raise DataError(f"`decimal` is {decimal!r}. Give '.' or ','.")
 
     @functools.cached_property
     def ratings(self) -> Ratings:
@@ -87,7 +87,7 @@ class RatingsDataModule(LightningDataModule):
                 raise DataError(str(error).replace(str(root), options["root"])) from error
 
     @functools.cached_property
-    def _members(self) -> dict[str, np.ndarray]:
+    def _split(self) -> dict[str, np.ndarray]:
         """Each stage's users. A user's place follows from the seed and the name, whatever the order of the file."""
         users, options = self.ratings.users, self.hparams
         order = np.argsort([_fingerprint(f"{options['split_seed']}:{user}".encode()) for user in users])
@@ -101,7 +101,7 @@ class RatingsDataModule(LightningDataModule):
     def items(self) -> list[str]:
         """The columns of every batch: the items that training users have rated. A loaded model sets its own."""
         ratings = self.ratings
-        counts = np.bincount(ratings.columns[np.isin(ratings.rows, self._members["train"])])
+        counts = np.bincount(ratings.columns[np.isin(ratings.rows, self._split["train"])])
         kept = np.argsort(-counts, kind="stable")[: self.hparams["max_items"]]
         if np.count_nonzero(counts) < 2:
             raise DataError(f"The training users of {self.hparams['root']} rate fewer than 2 items. Add ratings.")
@@ -113,28 +113,28 @@ class RatingsDataModule(LightningDataModule):
         return [self.ratings.titles.get(item, "") for item in self.items]
 
     def user_ids(self, stage: str) -> torch.Tensor:
-        """Fingerprints by which a checkpoint knows a stage's users again.
+        """Fingerprints of a stage's users, with which a checkpoint detects a changed split.
 
         Users who are only numbered get a second one, of their ratings, since removing a row renumbers them.
         """
-        ratings, members = self.ratings, self._members[stage]
-        ids = [_fingerprint(ratings.users[user].encode()) for user in members]
+        ratings, users = self.ratings, self._split[stage]
+        ids = [_fingerprint(ratings.users[user].encode()) for user in users]
         if ratings.numbered:
-            ids += [_fingerprint(row.tobytes()) for row in ratings.matrix(members, ratings.items)]
+            ids += [_fingerprint(row.tobytes()) for row in ratings.matrix(users, ratings.items)]
         return torch.tensor(ids, dtype=torch.int64)
 
     def _examples(self, stage: str) -> Batch:
-        """Both directions of every halving of a stage's users, one block of all users after another."""
-        members = self._members[stage]
-        users = len(self._members["train"])
-        affordable = max(1, MAX_CELLS // 4 // (2 * users * len(self.items)))
-        halvings = self.hparams["halvings"] or min(MAX_HALVINGS, math.ceil(ENOUGH_USERS / users), affordable)
-        if 2 * halvings * len(members) * len(self.items) > MAX_CELLS:
+        """A stage's users, split into halves several times. Each half is once the input and once the target."""
+        users = self._split[stage]
+        num_train = len(self._split["train"])
+        affordable = max(1, MAX_CELLS // 4 // (2 * num_train * len(self.items)))
+        halvings = self.hparams["halvings"] or min(MAX_HALVINGS, math.ceil(ENOUGH_USERS / num_train), affordable)
+        if 2 * halvings * len(users) * len(self.items) > MAX_CELLS:
             raise DataError(
-                f"{2 * halvings * len(members):,} examples of {len(self.items):,} items are over the limit of "
+                f"{2 * halvings * len(users):,} examples of {len(self.items):,} items are over the limit of "
                 f"{MAX_CELLS:,} cells. Lower max_items, max_users or halvings."
             )
-        matrix, random = self.ratings.matrix(members, self.items), self._random(stage)
+        matrix, random = self.ratings.matrix(users, self.items), self._random(stage)
         first, second = zip(*(halve(matrix, random) for _ in range(halvings)), strict=True)
         return {
             "ratings": torch.from_numpy(matrix),
@@ -151,25 +151,25 @@ class RatingsDataModule(LightningDataModule):
             chunk = users[start : start + size]
             yield [self.ratings.users[user] for user in chunk], self.ratings.matrix(chunk, self.items)
 
-    def _scored(self, stage: str) -> Iterable[Batch]:
+    def _evaluation_batches(self, stage: str) -> Iterable[Batch]:
         random, batches = self._random(stage), []
-        for users, matrix in self._chunks(self._members[stage]):
+        for users, matrix in self._chunks(self._split[stage]):
             known, held_out = map(torch.from_numpy, halve(matrix, random))
             batches.append({"users": users, "known": known, "held_out": held_out})
         return _loader(batches)
 
     def train_dataloader(self) -> Iterable[Batch]:
         """One batch: the solver needs all examples at once, and the validation users to choose its regularization."""
-        validation = self._examples("val") if len(self._members["val"]) else None
+        validation = self._examples("val") if len(self._split["val"]) else None
         return _loader([self._examples("train") | {"validation": validation}])
 
     def val_dataloader(self) -> Iterable[Batch]:
-        return self._scored("val")
+        return self._evaluation_batches("val")
 
     def test_dataloader(self) -> Iterable[Batch]:
-        if not len(self._members["test"]):
-            raise DataError("There are no test users. Raise test_fraction and fit again.")
-        return self._scored("test")
+        if not len(self._split["test"]):
+            raise DataError("There are no test users. Raise `test_fraction` and fit again.")
+        return self._evaluation_batches("test")
 
     def predict_dataloader(self) -> Iterator[Batch]:
         """Every user of the file, with all of their ratings known."""
@@ -183,7 +183,7 @@ def _loader(batches: list[Batch]) -> Iterable[Batch]:
 
 
 def halve(ratings: np.ndarray, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-    """Deal each row's ratings into two matrices. The second gets the odd one."""
+    """Split each row's ratings at random between two matrices. With an odd number, the second gets one more."""
     rated = ~np.isnan(ratings)
     place = np.where(rated, random.random(ratings.shape), np.inf).argsort(1).argsort(1)
     first = place < rated.sum(1, keepdims=True) // 2
