@@ -216,12 +216,13 @@ class DomainModule(DomainNetworks, StoredModule):
             objective = step.total(step.loss) / (len(self._counts) if self.pooled else 1)
         first = batch_idx - batch_idx % accumulate
         group = min(accumulate, steps - first)
-        unused = distributed.backward(self, objective / group, self.networks)
+        unused = distributed.backward(self, objective / group)
         self._boards["train"].add(step, batch["weights"] * self._counts[batch["domains"]])
         if batch_idx + 1 < first + group:
             return
-        for network in (*unused, *self._fixed):
-            network.zero_grad()  # so that weight decay and momentum leave it alone, as on one rank
+        distributed.drop_unused_gradients(self, unused)
+        for network in self._fixed:
+            network.zero_grad()  # so that weight decay and momentum leave it alone
         optimizer = cast(Optimizer, self.optimizers())
         optimizer.step()
         optimizer.zero_grad()
@@ -246,7 +247,8 @@ class DomainModule(DomainNetworks, StoredModule):
         last = self.current_epoch + 1 == self.optimization.epochs(self.trainer)
         epoch = epoch_over(self, self._data, totals := board.totals(), last)
         self._synchronize()
-        self.history.append({} if self.at_extreme else self.method.after_epoch(epoch))
+        logged = {} if self.at_extreme else self.method.after_epoch(epoch) or {}
+        self.history.append({tag: float(value) for tag, value in logged.items()})  # a checkpoint holds builtins only
         rate = float(self.trainer.optimizers[0].param_groups[0]["lr"])
         dashboard.forget_validation(self.trainer)
         dashboard.publish(
