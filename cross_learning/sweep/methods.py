@@ -27,14 +27,16 @@ def models_of(configured: Section, asked: Sequence[str], method_options: Mapping
     own_name = {path: name for name, path in METHODS.items()}.get(own_name, own_name)
     names = [name for name in METHODS if name in (*EXTREMES, *asked)] + list(asked)
     names += [] if own_name in METHODS else [own_name]
+    if options.get("epsilon") == "auto":  # which runs as a method of its own, while functional is swept as ever
+        names, configured = [*names, "auto"], configured | {"init_args": options | {"epsilon": 1.0}}
     shared = {key: value for key, value in options.items() if key in arguments_of(DomainModule)}
     models = {}
     for name in dict.fromkeys([*names, *method_options]):
         given = dict(method_options.get(name, {}))
         base = given.pop("method", name)
         require(
-            isinstance(base, str) and (base in METHODS or "." in base) and re.fullmatch(r"\w[\w.]*", name, re.ASCII),
-            f"Unknown method {name!r}. Use some of {', '.join(METHODS)} or an import path, or define it in "
+            isinstance(base, str) and (base in BUILT_IN or "." in base) and re.fullmatch(r"\w[\w.]*", name, re.ASCII),
+            f"Unknown method {name!r}. Use some of {', '.join(BUILT_IN)} or an import path, or define it in "
             "method_options.",
         )
         models[name] = _with_options(name, configured if base == own_name else _section(base, shared), given)
@@ -43,13 +45,18 @@ def models_of(configured: Section, asked: Sequence[str], method_options: Mapping
 
 def _section(name: str, shared: Section) -> Section:
     """The model for a built-in method's name, or for the import path of a Method or of a module."""
+    if name == "auto":
+        return {"class_path": METHODS["functional"], "init_args": shared | {"epsilon": "auto"}}
     kind: Any = resolve(METHODS.get(name, name), "method", {})
     valid = isinstance(kind, type) and issubclass(kind, Method | DomainModule)
     require(valid, f"{name} is not a method. Name a subclass of Method.")
     if issubclass(kind, Method):
         return {"class_path": _ANY_METHOD, "init_args": shared | {"method": name}}
-    # These methods choose their own task networks.
-    reset = {"task_networks": None} if name in (*EXTREMES, "shared_trunk") else {}
+    own_choice = name in (*EXTREMES, "shared_trunk") or (name, shared.get("task_networks")) == (
+        "parametric",
+        "adapters",
+    )
+    reset = {"task_networks": None} if own_choice else {}
     return {"class_path": METHODS.get(name, name), "init_args": shared | reset}
 
 
@@ -68,4 +75,6 @@ def _with_options(name: str, section: Section, given: Section) -> Section:
 def takes_epsilon(section: Section) -> bool:
     """Whether a model is swept over epsilon."""
     method = section["init_args"].get("method")
+    if "auto" in (method, section["init_args"].get("epsilon")):
+        return False
     return "epsilon" in arguments_of(resolve(method or section["class_path"], "method", BUILT_IN))

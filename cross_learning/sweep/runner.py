@@ -74,7 +74,7 @@ class Runner:
         for stage in ("val", "test"):
             board = Scoreboard(model, model.reported_metrics(), keep_rows=True)
             board.add_all(data, getattr(data, f"{stage}_dataloader")())
-            scores |= board.scores(stage, distances=False, recalls=stage == "test")
+            scores |= board.scores(stage, distances=False, recalls=stage == "test") | board.by_domain(stage)
         for logger in trainer.loggers:
             logger.log_metrics({k: v for k, v in scores.items() if k.startswith("test/")}, step=model.position[0] - 1)
             logger.finalize("success")
@@ -100,7 +100,9 @@ class Runner:
         extremes = {name: self._trained_extreme(name) for name in EXTREMES} if without_grid else {}
         for method in without_grid:
             data, device = self._data_for(0), self._make_trainer().strategy.root_device
-            model = instantiate(store.plan.model(Candidate(method, 1.0, store.plan.lrs[method][0])))
+            section = store.plan.model(Candidate(method, 1.0, store.plan.lrs[method][0]))
+            section["init_args"]["task_networks"] = None  # copies, which can hold the agnostic networks
+            model = instantiate(section)
             model.build(data.spec)
             model.attach(data, device)
             try:

@@ -25,6 +25,7 @@ from cross_learning.training.lightning_internals import checkpoint_of
 from cross_learning.training.module import DomainModule
 
 _REQUEUE = getattr(signal, "SIGUSR1", None)
+_SELECTED_MINUTES = 0.5
 _SIGNALS = [signum for signum in (signal.SIGINT, signal.SIGTERM, _REQUEUE) if signum is not None]
 
 
@@ -109,9 +110,9 @@ class RunCheckpoints(Checkpoint):
         if not self._signal:  # further signals must not cut a clean stop short
             self.teardown(trainer, pl_module, "fit")
 
-    def _sync_across_ranks(self, trainer: Trainer) -> tuple[int, bool]:
+    def _sync_across_ranks(self, trainer: Trainer, minutes: float = math.inf) -> tuple[int, bool]:
         """The signal that any rank has received, and whether a timed save is due on any."""
-        flags = [self._signal, int(time.monotonic() - self._saved_at >= 60 * self.every_minutes)]
+        flags = [self._signal, int(time.monotonic() - self._saved_at >= 60 * min(minutes, self.every_minutes))]
         if trainer.world_size > 1:
             tensor = torch.tensor(flags, device=trainer.strategy.root_device)
             torch.distributed.all_reduce(tensor, torch.distributed.ReduceOp.MAX)
@@ -129,6 +130,9 @@ class RunCheckpoints(Checkpoint):
             self._stop_if_signalled(signum, trainer)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if isinstance(pl_module, DomainModule) and pl_module.method.selects_epoch and self._every_epoch:
+            self._save_selected(trainer, pl_module)
+            return
         signum, due = self._sync_across_ranks(trainer)
         score = float(trainer.callback_metrics.get(f"val/{self._metric}", math.nan))
         sign = 1 if isinstance(pl_module, DomainModule) and pl_module.selection_metric.higher_is_better else -1
@@ -137,6 +141,16 @@ class RunCheckpoints(Checkpoint):
             self.best_score, self.best_model_path = score, str(self.folder / "best.ckpt")
             self._save(trainer, pl_module, "best.ckpt", "last.ckpt")
         elif self._every_epoch or signum or due:
+            self._save(trainer, pl_module, "last.ckpt")
+        self._stop_if_signalled(signum, trainer)
+
+    def _save_selected(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """For a method whose latest weights are its best. Its epochs may take less time than a checkpoint does."""
+        signum, due = self._sync_across_ranks(trainer, _SELECTED_MINUTES)
+        if trainer.should_stop or 0 < trainer.max_steps <= trainer.global_step:
+            self.best_model_path = str(self.folder / "best.ckpt")
+            self._save(trainer, pl_module, "best.ckpt", "last.ckpt")
+        elif signum or due:
             self._save(trainer, pl_module, "last.ckpt")
         self._stop_if_signalled(signum, trainer)
 

@@ -33,7 +33,13 @@ def test_images_get_the_named_networks_predictions(tree, cli, refused):
     for flag, domain in (("--domain art", "art"), ("--domain PHOTO", "photo"), ("--central", None)):
         cli(f"predict {CKPT} --inputs images/art/cat/3.png {flag}")
         (row,), expected = predictions(), model()(pixels, domain).softmax(1).max().item()
-        assert list(row) == ["input", "domain", "label", "probability"]
+        assert list(row) == [
+            "input",
+            "domain",
+            "label",
+            "probability",
+            *(f"probability/{c}" for c in model().spec["classes"]),
+        ]
         assert (row["label"], float(row["probability"])) == ("cat", pytest.approx(expected))
     cli(f"predict {CKPT} --inputs images --domain art")
     assert [row["input"] for row in predictions()] == sorted(map(str, Path("images").rglob("*.png")))
