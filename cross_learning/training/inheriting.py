@@ -49,7 +49,7 @@ def take_weights(model: "DomainModule", tasks_from: "DomainModule", central_from
         for own, other in pairs:
             if own is not None and other is None:
                 raise UsageError(
-                    "The checkpoint lacks the backbone, or a trained central network to start from. Use one that has them."
+                    "The checkpoint has no trained central network to start from, or lacks the backbone. Use another."
                 )
             if own is not None:
                 own.load_state_dict(other.state_dict())

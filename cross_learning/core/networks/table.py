@@ -116,9 +116,11 @@ class TableNetwork(nn.Module):
         self.num_outputs = outputs = 1 if self.binary else num_outputs
         bins = [min(_BINS, levels - 1) if levels > 3 else 0 for levels in spec.get("input_levels", [math.inf] * inputs)]
         bins = bins if sum(map(bool, bins)) <= _MOST_BINNED and any(m.pace for m in members) else [0] * inputs
-        self.encoder = Encoder(bins, max(_LEAST_HIDDEN_FEATURES, _INPUT_FEATURES // outputs), "columns" in spec)
+        # With very many domains there are fewer features, so that their numbers stay within a limit.
+        room = _MOST_DOMAIN_NUMBERS // (count * outputs * spec.get("first_domains", len(spec.get("domains", [None]))))
+        most = max(1, min(_INPUT_FEATURES // outputs, room - _LEAST_HIDDEN_FEATURES - 2))
+        self.encoder = Encoder(bins, most, "columns" in spec)
         encoded, components = len(self.encoder.source), self.encoder.basis.shape[1]
-        room = _MOST_DOMAIN_NUMBERS // (count * outputs * spec.get("first_domains", len(spec.get("domains", "1"))))
         hidden = min(_HIDDEN_FEATURES, max(_LEAST_HIDDEN_FEATURES, room - components - 2))
         self.num_features = components + hidden + (outputs == 1)
         self.register_buffer("settings", torch.tensor(members, dtype=torch.float32)[..., None, None])

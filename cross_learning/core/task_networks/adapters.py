@@ -78,7 +78,7 @@ class TableAdapters(Adapters):
         return _AdaptedTable(self.central, self.levels[:, domain], self.slopes[:, domain])
 
     def parameter_groups(self) -> list[dict[str, Any]]:
-        faster = {"lr_factor": 30 * self.central.unit, "betas": (0.9, 0.95)}
+        faster = {"lr_factor": 25 * self.central.unit, "betas": (0.9, 0.95)}
         return [group | faster for group in super().parameter_groups()]
 
 

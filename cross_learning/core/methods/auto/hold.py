@@ -27,7 +27,7 @@ def _mean_diagonal(matrices: Tensor) -> Tensor:
 
 
 class Hold(nn.Module):
-    """Each buffer has the members along its first axis. Epsilon 0 allows no departure, and inf any."""
+    """Each buffer has the members along its first axis. Epsilon 0 allows no departure, and inf any slopes."""
 
     epsilon: Tensor
     multipliers: Tensor
@@ -43,7 +43,7 @@ class Hold(nn.Module):
         self.register_buffer("multipliers", (0.5 / epsilon**0.75).clamp(_LEAST_MULTIPLIER, _LARGEST_MULTIPLIER) * held)
         self.register_buffer("distances", torch.zeros_like(epsilon))
         self.register_buffer("metric", torch.eye(features).repeat(len(epsilons), 1, 1) / features)
-        self.register_buffer("level_precision", 2 / unit**2 * held)
+        self.register_buffer("level_precision", 2 / unit**2 * (epsilon > 0))
 
     def slope_precision(self) -> Tensor:
         """lambda M, scaled so that a multiplier means the same for any number of features."""
@@ -72,14 +72,13 @@ class Hold(nn.Module):
         self.metric.copy_(self._along_learned_directions(departures))
         self.distances.copy_((departures * self.metric).sum((1, 2), keepdim=True))
         self.distances /= self.unit**2 if logits else noise + 1e-12
-        stepped = self.multipliers * (self.distances / self.epsilon).clamp(1 / 4, 4).sqrt()
-        held = self.multipliers > 0
-        self.multipliers.copy_(stepped.clamp(_LEAST_MULTIPLIER, _LARGEST_MULTIPLIER).where(held, 0))
+        stepped = self.multipliers * (self.distances / self.epsilon).clamp(1 / 4, 4) ** 0.25
+        self.multipliers.copy_(stepped.clamp(_LEAST_MULTIPLIER, _LARGEST_MULTIPLIER).where(self.multipliers > 0, 0))
         # The levels are as free as their spread says they should be: MacKay's update of a prior's precision.
         evidence, before = counts[:, None] * (noise if logits else 1), self.level_precision
         determined = (evidence / (evidence + before)).mean(1, keepdim=True)
         wanted = determined * (1 if logits else noise) / (adapters.levels.square().mean((1, 2), keepdim=True) + 1e-12)
-        before.copy_(wanted.clamp(before / 2, before * 2).clamp(0.01, 30 / self.unit**2).where(held, 0))
+        before.copy_(wanted.clamp(before / 2, before * 2).clamp(0.01, 30 / self.unit**2).where(self.epsilon > 0, 0))
 
     def _along_learned_directions(self, departures: Tensor) -> Tensor:
         """The metric, with less weight on the directions in which many domains depart."""

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from cross_learning.core.methods.auto.hold import Hold
 from cross_learning.core.task_networks.adapters import TableAdapters
 
-_AVERAGING = 0.1
 
 
 class Members(nn.Module):
@@ -57,11 +56,12 @@ class Learner(nn.Module):
         return self.live.central.parameter_groups() + self.live.adapters.parameter_groups()
 
     @torch.no_grad()
-    def after_step(self, steps: int) -> None:
+    def after_step(self, steps: int, per_epoch: int) -> None:
         """Centre the slopes, so that the central network is the typical domain, and move the average."""
         self.live.adapters.slopes -= self.live.adapters.slopes.mean(1, keepdim=True)
+        weight = max(0.7 / max(per_epoch, 10), 3 / (steps + 2))  # a memory of an epoch and a half, and less at first
         for average, live in zip(self.average.parameters(), self.live.parameters(), strict=True):
-            average.lerp_(live, max(_AVERAGING, 3 / (steps + 2)))
+            average.lerp_(live, weight)
 
     @torch.no_grad()
     def after_epoch(self, counts: Tensor, dual: bool) -> None:

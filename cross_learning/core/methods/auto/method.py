@@ -26,15 +26,15 @@ from cross_learning.core.task_networks.adapters import TableAdapters
 from cross_learning.errors import require
 
 MEMBERS = (
-    (1.0, Member(0.15, 0.2)),
-    (0.5, Member(0.5, 0.2)),
-    (0.2, Member(0.15, 0.0)),
-    (0.2, Member(0.5, 0.3, linear_path=False, on_inputs=0.1)),
-    (0.05, Member(0.15, 0.1)),
-    (0.05, Member(0.5, 0.2, on_inputs=0.1)),
-    (0.01, Member(0.15, 0.2, linear_path=False, on_inputs=0.1)),
-    (0.002, Member(0.5, 0.0)),
-    (0.0, Member(0.3, 0.2)),
+    (1.0, Member(pace=0.15, dropout=0.3, on_hidden=0.3)),
+    (0.4, Member(pace=0.5, dropout=0.2)),
+    (0.15, Member(pace=0.15, dropout=0.1, on_hidden=0.3)),
+    (0.1, Member(pace=0.5, dropout=0.3, linear_path=False, on_inputs=0.1)),
+    (0.05, Member(pace=0.3, dropout=0.2)),
+    (0.02, Member(pace=0.5, dropout=0.2, linear_path=False, on_inputs=0.1)),
+    (0.01, Member(pace=0.05, dropout=0.3)),
+    (0.003, Member(pace=0.3, dropout=0.0)),
+    (0.0, Member(pace=0.3, dropout=0.2)),
 )
 """Each member's epsilon and settings. The last is one pooled network."""
 
@@ -43,7 +43,7 @@ class Auto(Method):
     """Sharing that sets itself, on the table network with adapters.
 
     Args:
-        epsilon: One value for all members in place of their own: 0 pools all domains, and inf holds none.
+        epsilon: One value for all members in place of their own: 0 pools all domains, and inf lifts the constraint.
         patience: Stop after this many epochs in which no useful member has improved on validation.
     """
 
@@ -68,8 +68,9 @@ class Auto(Method):
         return functools.partial(TableNetwork, members=members, width=1 if linear else 64)
 
     def batch_size(self, rows: int) -> int:
-        """At least four steps an epoch, and larger steps for more rows."""
-        return min(math.ceil(rows / 4), max(256, min(4096, round(5 * math.sqrt(rows)))))
+        """At least four steps an epoch. Steps grow with the rows, and where the domains' numbers would outweigh them."""
+        for_domains = min(rows / 10, self.served.adapters.slopes[0].numel() / 40)
+        return math.ceil(min(rows / 4, max(256, min(4096, 5 * math.sqrt(rows)), for_domains)))
 
     def setup(self) -> None:
         adapters, target = self.model.tasks, self.model.target
@@ -141,7 +142,8 @@ class Auto(Method):
         self.weights.noise += sum_over_ranks((noise * real).sum(1))[:, None, None]
 
     def after_step(self, step: Step) -> None:
-        self.weights.after_step((self._epochs * step.epoch_length + step.index) // step.accumulate + 1)
+        per_epoch = math.ceil(step.epoch_length / step.accumulate)
+        self.weights.after_step(self._epochs * per_epoch + step.index // step.accumulate + 1, per_epoch)
 
     def after_epoch(self, epoch: Epoch) -> dict[str, float]:
         with torch.no_grad(), torch.autocast(self._counts.device.type, enabled=False):

@@ -9,7 +9,7 @@ from torch.nn import functional
 from cross_learning.core.methods.auto.learner import Members
 
 _DOMAINS_AT_ONCE = 64
-_STEPS = 12
+_STEPS = 20
 Losses = Callable[[Tensor, Tensor, Tensor], Tensor]
 """From the members' outputs, the targets and the domains to each member's and row's negative log-likelihood."""
 
