@@ -9,3 +9,4 @@ data:
     val_fraction: 0.2
 trainer:
   max_epochs: 60  # it usually stops earlier
+  check_val_every_n_epoch: 5  # for the logged scores; the members themselves are validated in every epoch

@@ -20,6 +20,12 @@ def evaluate(job: Job, case: Case) -> tuple[Result, np.ndarray]:
         val, test = predict(case.side("val")), predict(case.side("test"))
         fitting, predicting = fitted - start, time.process_time() - fitted
         details = {"setting": setting, "settings_tried": tried}
+    elif job.method == "separate":
+        from benchmarks.sites.separate import fit_and_predict  # late, so that the peers run without torch
+
+        start = time.process_time()
+        val, test = fit_and_predict(case, job.case_file())
+        fitting, predicting, details = time.process_time() - start, 0.0, {}
     else:
         run = Run(job.run_folder)
         fitting, details = run.fit(case, job.method), {}

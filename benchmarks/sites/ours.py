@@ -13,8 +13,10 @@ import pandas as pd
 
 from benchmarks.sites.case import Case
 
-VARIANTS: dict[str, list[str] | None] = {"ours": [], "pooled": None, "separate": None, "unconstrained": None}
-"""The flags that each variant adds to a bare `fit`. None stands for flags that are yet to be set."""
+_AUTO = ["--model.method", "auto", "--trainer.max_epochs", "60", "--trainer.check_val_every_n_epoch", "5"]
+FLAGS = {"ours": [], "pooled": [*_AUTO, "--model.epsilon", "0"], "unconstrained": [*_AUTO, "--model.epsilon", "inf"]}
+"""What each variant adds to a bare `fit`. All three have the same members, schedule and mix."""
+VARIANTS = ("ours", "pooled", "separate", "unconstrained")
 
 
 def _command(log: Path, *args: object) -> float:
@@ -57,8 +59,6 @@ class Run:
 
     def fit(self, case: Case, variant: str) -> float:
         """Start afresh, since a resumed run would report only part of its time. Return the CPU seconds."""
-        if (flags := VARIANTS[variant]) is None:
-            raise ValueError(f"VARIANTS has no flags for {variant}.")
         shutil.rmtree(self.folder, ignore_errors=True)
         self.folder.mkdir(parents=True)
         known = case.rows[case.rows["task"].isin(case.side("train")["task"])]
@@ -66,7 +66,7 @@ class Run:
             self._log,
             *("fit", "--data.root", self._table(known, "rows"), "--data.domain", "task", "--data.target", "target"),
             *("--data.task", "classification" if case.classes else "regression", "--data.split", "split"),
-            *("--trainer.default_root_dir", self.folder, "--name", self.name, *flags),
+            *("--trainer.default_root_dir", self.folder, "--name", self.name, *FLAGS[variant]),
         )
 
     def adapt(self, rows: pd.DataFrame, name: str) -> tuple["Run", float]:

@@ -263,7 +263,8 @@ class DomainModule(DomainNetworks, StoredModule):
                 f"giving the commonest answer, after doing well. {self.method.remedy()}"
             )
         self.position = (self.current_epoch + 1, 0)
-        self.trainer.should_stop |= self.method.finished
+        if self.method.finished:  # validate once more, so that the run ends with its final scores
+            self.trainer.should_stop, self.trainer.check_val_every_n_epoch = True, 1
         self._start_training_scores()
         if self.pooled and self.tasks is not None and self.position[0] >= self._pooled_epochs():
             self.tasks.start_from(cast(nn.Module, self.central))

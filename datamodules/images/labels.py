@@ -27,4 +27,4 @@ def note_on_separators(classes: list[str]) -> list[str]:
     ]
     if not lists:
         return []
-    return [f"{some(lists, 3)} is taken as one class. If an image can have several labels, set label_separator."]
+    return [f"{some(lists, 3)} is taken as one class. If an image can have several labels, set `label_separator`."]

@@ -65,7 +65,7 @@ class DomainFolderDataModule(SplitDataModule):
     def _folder(self) -> Path:
         root = self.root or (self.manifest.parent if self.manifest else None)
         if root is None:
-            raise DataError("No images were named. Set root to their folder.")
+            raise DataError("No images were named. Set `root` to their folder.")
         return unpack(root, self.cache_dir) if root.is_file() else root
 
     def _list(self) -> Listing:
@@ -80,7 +80,7 @@ class DomainFolderDataModule(SplitDataModule):
         pixels, contents, unreadable = cached_images(source, paths, self.image_size, self.cache_dir)
         failures = {paths[i]: reason for i, reason in unreadable.items()}
         if failures and (not self.skip_unreadable or len(failures) == len(paths)):
-            raise unreadable_error(failures, "set skip_unreadable to true")
+            raise unreadable_error(failures, "set `skip_unreadable` to true")
         kept = [i for i in range(len(paths)) if i not in unreadable]
         domain_names, domains = index_names([listing.domains[i] for i in kept])
         cells, problems = [listing.labels[i] for i in kept], listing.problems

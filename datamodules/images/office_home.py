@@ -59,7 +59,7 @@ class OfficeHomeDataModule(DomainFolderDataModule):
             return self.root
         if not archive.exists():
             if not self.download:
-                raise DataError(f"Office-Home is not in {self.root}. Get it from {_HOME}, or set download to true.")
+                raise DataError(f"Office-Home is not in {self.root}. Get it from {_HOME}, or set `download` to true.")
             logging.getLogger(__name__).warning(
                 "Office-Home is for non-commercial research and education only. Its terms are at %s", _HOME
             )

@@ -132,7 +132,7 @@ class RatingsDataModule(LightningDataModule):
         if 2 * halvings * len(users) * len(self.items) > MAX_CELLS:
             raise DataError(
                 f"{2 * halvings * len(users):,} examples of {len(self.items):,} items are over the limit of "
-                f"{MAX_CELLS:,} cells. Lower max_items, max_users or halvings."
+                f"{MAX_CELLS:,} cells. Lower `max_items`, `max_users` or `halvings`."
             )
         matrix, random = self.ratings.matrix(users, self.items), self._random(stage)
         first, second = zip(*(halve(matrix, random) for _ in range(halvings)), strict=True)

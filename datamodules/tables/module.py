@@ -76,7 +76,7 @@ class TableDataModule(SplitDataModule):
     def _read(self, spec: dict[str, Any] | None = None) -> Samples:
         """Read the table. A model's `spec` says what kind each column is; without one, the cells do."""
         if self.root is None:
-            raise DataError("No table was named. Set root to the CSV file.")
+            raise DataError("No table was named. Set `root` to the CSV file.")
         needed, others = [self._domain, *self._target], [*filter(None, (self._group, self._split)), *self._ignore]
         table = read_table(self.root, needed if spec else needed + others + [*self._categorical], self._text_encoding)
         table.usual_decimal = spec.get("decimal") if spec else None

@@ -105,20 +105,20 @@ def test_adapt_learns_a_site_from_one_row(cli, refused):
         "",
         "--model.epsilon '{a: 1, b: 1, c: 1, d: 2, far: 3}'",
         "--model.epsilon 0.3 --model.task_networks adapters",
-        "--model.network tests.helpers.noisy_network",
-        "--model ParametricCrossLearning --model.network tests.helpers.noisy_network",
+        "--model.network tests.helpers.noisy_network --model.lr 0.1",
+        "--model ParametricCrossLearning --model.epsilon 0.01",
         "--model FineTuning",
     ],
 )
 def test_adapt_moves_the_new_sites_alone(cli, flags):
     cli(f"{FIT} {SHORT} {flags}")
-    write_sites("new.csv", {"new": -4, "newer": 4}, rows=3)
-    cli(f"adapt --ckpt_path {OLD} --data.root new.csv --name new --epochs 3")
+    write_sites("new.csv", {"new": -4, "newer": 8}, rows=10)
+    cli(f"adapt --ckpt_path {OLD} --data.root new.csv --name new --epochs 8")
     for choice in ("", "--central"):
         assert predicted(cli, NEW, "old.csv", choice) == predicted(cli, OLD, "old.csv", choice)
     assert scores(cli, NEW)[0]["test/rmse"] == scores(cli, OLD)[0]["test/rmse"]
     adapted, central = ([float(row["label"]) for row in predicted(cli, NEW, "new.csv", f)] for f in ("", "--central"))
-    assert np.sign(np.subtract(adapted, central).reshape(2, 3).mean(1)).tolist() == [-1, 1]
+    assert np.sign(np.subtract(adapted, central).reshape(2, 10).mean(1)).tolist() == [-1, 1]
 
 
 def test_adapt_takes_a_site_with_one_class(cli):
@@ -209,7 +209,7 @@ def test_a_sites_network_exports(cli):
 
     cli(f"{FIT} {SHORT}")
     inputs = torch.tensor([[0, 1, 0.5], [1, 0, -2.0], [0, 0, 9e4]])
-    expected = cross_learning.load(OLD)(inputs, "far")
+    expected = cross_learning.load(OLD)(inputs, "far").detach()
     for ending in ("pt2", "onnx"):
         cli(f"export --ckpt_path {OLD} --domain far --output far.{ending}")
     torch.testing.assert_close(torch.export.load("far.pt2").module()(inputs), expected)

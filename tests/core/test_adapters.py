@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from cross_learning import Agnostic, FineTuning, FunctionalCrossLearning, ParametricCrossLearning, UsageError
-from tests.helpers import ALGORITHM_1, datamodule, flat, tensors, trainer
+from tests.helpers import ALGORITHM_1, datamodule, flat, plain, tensors, trainer
 
 
 def built(network, classes=3):
@@ -60,12 +60,12 @@ def test_the_network_runs_once_a_step_on_a_batch_that_does_not_grow_with_the_dom
 def test_the_functional_constraint_binds_with_adapters():
     ends = {}
     for epsilon in (0.02, 1e6):
-        options = {"network": "linear", "task_networks": "adapters", "lr": 0.05, "epsilon": epsilon}
-        model = FunctionalCrossLearning(**options, **ALGORITHM_1)
-        trainer(60).fit(model, data := datamodule(tensors((60, 40, 30), classes=0)))
+        options = {"network": "linear", "task_networks": "adapters", "epsilon": epsilon, "dual_lr": 3}
+        model = FunctionalCrossLearning(**plain(**options, lr=0.05), **ALGORITHM_1)
+        trainer(150).fit(model, data := datamodule(tensors((60, 40, 30), classes=0)))
         ends[epsilon] = model.measure_distances(data), model.multipliers
     assert ends[1e6][0].min() > 0.06 and not ends[1e6][1].any()
-    assert ends[0.02][0].max() < 0.03 and ends[0.02][1].min() > 0
+    assert ends[0.02][0] == pytest.approx([0.02] * 3, rel=0.2) and ends[0.02][1].min() > 0
 
 
 def test_fine_tuning_trains_the_adapters_after_its_warm_start():

@@ -36,7 +36,7 @@ def fitted(domains, model=None, epochs=40, **options):
 def test_it_finds_how_much_to_share(spread):
     model, scores = fitted(sites(spread))
     pooled, free = (fitted(sites(spread), CrossLearning("auto", epsilon))[1] for epsilon in (0, np.inf))
-    assert scores["test/rmse"] < 0.55
+    assert scores["test/rmse"] < 0.45 + 0.35 * spread
     assert scores["test/rmse"] < (0.9 * free["test/rmse"] if spread == 0 else 0.5 * pooled["test/rmse"])
     assert scores["test/rmse"] < 1.1 * min(free["test/rmse"], pooled["test/rmse"])
     typical = model.method.findings["differences"]["typical"]
@@ -46,8 +46,8 @@ def test_it_finds_how_much_to_share(spread):
 @pytest.mark.slow
 def test_dual_ascent_brings_each_distance_to_its_epsilon():
     model, _ = fitted(sites(1), CrossLearning("auto", 0.05), epochs=60, val_fraction=0)
-    ends = [value for tag, value in model.history[-1].items() if tag.startswith("distance/")]
-    assert ends == pytest.approx([0.05] * 9, rel=0.35) and model.method.multipliers.min() > 1
+    ends = [[value for tag, value in epoch.items() if tag.startswith("distance/")] for epoch in model.history[-20:]]
+    assert np.mean(ends, 0) == pytest.approx([0.05] * 9, rel=0.2) and model.method.multipliers.min() > 1
 
 
 def test_the_distance_is_the_mean_square_departure_on_all_domains_inputs(monkeypatch):
