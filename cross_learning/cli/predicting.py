@@ -90,8 +90,8 @@ def _rows(model: DomainModule, options: argparse.Namespace) -> Iterator[Sequence
             unknown |= {name for name, place in zip(stated, places, strict=True) if place < 0}
             if unknown and options.unknown_domains != "central":
                 raise UsageError(
-                    f"Row {names[places.index(-1)]} of the table: there is no domain {stated[places.index(-1)]!r}. Give "
-                    f"one of {some(known)}, add it with adapt, or set --unknown_domains central."
+                    f"Row {names[places.index(-1)]} of the table: there is no domain {stated[places.index(-1)]!r}. "
+                    f"Give one of {some(known)}, add it with adapt, or set --unknown_domains central."
                 )
         elif options.unknown_domains == "central" and options.domain is not None:
             places = [place_of(options.domain)] * len(names)

@@ -181,7 +181,7 @@ def _conclude(model: LightningModule, saver: RunCheckpoints) -> None:
 
 
 def _prepare_other_data(model: DomainModule, data: Any, stored_options: Mapping[str, Any]) -> None:
-    """Let `test` score any labelled data: all of it if the run has used none, and new domains by the central network."""
+    """Let `test` score any labelled data: all of it if the run used none, and new domains by the central network."""
     known = set(model.spec["domains"])
     if new := add_domains(model, data):
         _say(f"The central network serves the unknown domains {some(new, 5)}.")

@@ -1,13 +1,18 @@
 """Build a model from an earlier one's weights: for `start_from`, and to add domains."""
 
 import copy
+from collections.abc import Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 from lightning.pytorch import Trainer
 
+from cross_learning.core.factories import UNSTORED
+from cross_learning.core.model import DomainNetworks
 from cross_learning.core.task_networks.adapters import Adapters
 from cross_learning.errors import UsageError, require
+from cross_learning.training.checkpoints import load, read_checkpoint
 from cross_learning.training.evaluation import epoch_over
 from cross_learning.training.health import Health
 from cross_learning.training.leaks import split_of
@@ -16,6 +21,14 @@ if TYPE_CHECKING:
     from cross_learning.training.module import DomainModule
 
 _OTHER_NETWORK = "`start_from` has another network. Give the same network, backbone and task networks."
+
+
+def earlier_model(path: str | Path, given: Mapping[str, Any]) -> "DomainModule":
+    """Load `start_from`. What its checkpoint could not store is taken from the new model's options."""
+    stored = read_checkpoint(path)["hyper_parameters"]
+    earlier = load(path, **{name: value for name, value in given.items() if stored.get(name) == UNSTORED})
+    require(isinstance(earlier, DomainNetworks), f"{path} has no networks to start from. Use another.")
+    return earlier
 
 
 def inherit(model: "DomainModule", earlier: "DomainModule", spec: dict[str, Any], **more: Any) -> None:

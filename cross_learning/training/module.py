@@ -1,6 +1,5 @@
 """The one training loop, for any method, task networks, target and metric."""
 
-import dataclasses
 import math
 from pathlib import Path
 from typing import Any, Literal, cast
@@ -11,7 +10,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from cross_learning.core.factories import UNSTORED, Factory, import_path
+from cross_learning.core.factories import Factory
 from cross_learning.core.methods.base import Method
 from cross_learning.core.methods.constrained import Constrained
 from cross_learning.core.metrics import Metric, SummedMetric
@@ -22,18 +21,13 @@ from cross_learning.errors import TrainingError, require
 from cross_learning.training import dashboard, distributed, inheriting, restoring
 from cross_learning.training.checkpoints import (
     KEY,
-    METHOD_WEIGHTS,
     StoredModule,
-    drop_method_weights,
-    header,
     keep_method_state,
-    load,
-    read_checkpoint,
 )
 from cross_learning.training.evaluation import Batch, Scoreboard, epoch_over, step_of
 from cross_learning.training.health import Health
 from cross_learning.training.leaks import SeenSamples
-from cross_learning.training.lightning_internals import place_loop, trainer_of
+from cross_learning.training.lightning_internals import trainer_of
 from cross_learning.training.optimization import Optimization
 
 _STILL_POOLED = "Training stopped within the warm start, so this is consensus. Train on, or lower `warm_start`."
@@ -113,7 +107,7 @@ class DomainModule(DomainNetworks, StoredModule):
     def build(self, spec: dict[str, Any]) -> None:
         """Make the networks for a datamodule's `spec`, all from one initialisation. `Trainer` calls this for you."""
         if self._start_from:
-            inheriting.inherit(self, self._earlier(), spec)
+            inheriting.inherit(self, inheriting.earlier_model(self._start_from, self._parts), spec)
         else:
             self.make_networks(spec, download=True)
 
@@ -121,16 +115,10 @@ class DomainModule(DomainNetworks, StoredModule):
         """`build`, with the data read as the model under `start_from` read its own."""
         require(hasattr(type(data), "spec") or hasattr(data, "spec"), "This model needs a datamodule with a spec.")
         if self._start_from and hasattr(data, "adopt"):
-            data.adopt((earlier := self._earlier()).spec, new_domains=True)
+            data.adopt((earlier := inheriting.earlier_model(self._start_from, self._parts)).spec, new_domains=True)
             inheriting.inherit(self, earlier, data.spec)
         else:
             self.build(data.spec)
-
-    def _earlier(self) -> "DomainModule":
-        options = read_checkpoint(str(self._start_from))["hyper_parameters"]
-        earlier = load(str(self._start_from), **{k: v for k, v in self._parts.items() if options.get(k) == UNSTORED})
-        require(isinstance(earlier, DomainModule), f"{self._start_from} has no networks to start from. Use another.")
-        return earlier
 
     def take_weights(self, tasks_from: "DomainModule", central_from: "DomainModule") -> None:
         """Copy other modules' weights. Domains that `tasks_from` lacks get the central network's."""
@@ -387,57 +375,12 @@ class DomainModule(DomainNetworks, StoredModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
-        tally = self._boards["train"].tally if self.position[1] and "train" in self._boards else None
-        checkpoint[KEY].update(
-            spec=self.spec,
-            seed=self.seed,
-            split=self.seen.split,
-            trained_on=self.seen.trained_on,
-            position=self.position,
-            epoch_length=len(self.trainer.train_dataloader or []),
-            health=dataclasses.asdict(self.health),
-            history=self.history,
-            running=tally and {"names": tally.names, "by_rank": distributed.gather(tally.sums, self.trainer)},
-            finished=self.method.finished,
-        )
-        if self.method.finished and self.method_weights is not None:
-            drop_method_weights(checkpoint)
+        restoring.store(self, checkpoint, self._boards["train"].tally if "train" in self._boards else None)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        stored, options, state = header(checkpoint), checkpoint["hyper_parameters"], checkpoint["state_dict"]
-        require(
-            stored["model_class"] in (UNSTORED, *map(import_path, type(self).__mro__)),
-            f"The checkpoint holds a {stored['model_class']}, and the method cannot change. Use that class, or start "
-            "a new run with `start_from`.",
-        )
-        restoring.check_same_parts(options, self.hparams)
-        self.seed = stored["seed"]
-        self.seen = SeenSamples(
-            {stage: ids.cpu() for stage, ids in stored["split"].items()}, stored["trained_on"].cpu()
-        )
-        if self.spec != stored["spec"]:
-            self.make_networks(stored["spec"], download=False)
-        self.to(state["normalize.scale"].dtype)
-        self.method.finished = stored.get("finished", False)
-        if self.method.finished:  # its checkpoint lacks the method's own weights
-            state.update(
-                {key: value for key, value in self.state_dict().items() if key.startswith(METHOD_WEIGHTS)} | state
-            )
-        restoring.check_same_weights(state, self.state_dict())
-        if self.backbone is not None:  # Lightning loads the weights later, and the features are computed from them now
-            self.backbone.load_state_dict({key: state[f"backbone.{key}"] for key in self.backbone.state_dict()})
-        self.position, self.health = tuple(stored["position"]), Health(**stored["health"])
-        self.history, self._interrupted_sums = list(stored["history"]), stored["running"]
-        if (trainer := trainer_of(self)) is None:
-            return
-        self.attach(self._data, trainer.strategy.root_device)
-        if trainer.state.fn == "fit":
-            require("optimizer_states" in checkpoint, "This checkpoint cannot be resumed. Train on with `start_from`.")
-            self.seen.check_same_split(self._data)
-            resized = self._data is not None and len(self._data.train_dataloader()) != stored["epoch_length"]
-            if resized or self.position[1] % self.optimization.accumulate:
-                self.position = (self.position[0], 0)  # the rest of this epoch is no longer defined, so it starts again
-            place_loop(checkpoint, *self.position)
-            if options["optimizer"] != self.hparams["optimizer"]:
-                for optimizer in checkpoint.get("optimizer_states", []):
-                    optimizer["state"] = {}
+        restoring.restore(self, checkpoint)
+        self._interrupted_sums = checkpoint[KEY]["running"]
+        if (trainer := trainer_of(self)) is not None:
+            self.attach(self._data, trainer.strategy.root_device)
+            if trainer.state.fn == "fit":
+                restoring.resume(self, checkpoint, self._data)

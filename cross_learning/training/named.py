@@ -16,8 +16,8 @@ class CrossLearning(DomainModule):
     """Trains by any method, such as your own.
 
     Args:
-        method: consensus, agnostic, fine_tuning, shared_trunk, parametric, functional, auto, the import path of a Method, or
-            a mapping with class_path and init_args.
+        method: consensus, agnostic, fine_tuning, shared_trunk, parametric, functional, auto, the import path of a
+            Method, or a mapping with class_path and init_args.
         epsilon: Passed on to a method that takes it.
     """
 
@@ -59,8 +59,8 @@ class FunctionalCrossLearning(DomainModule):
         if isinstance(epsilon, str) and epsilon == "auto":
             require(
                 own == (None, None, "running", True, 0.5),
-                "`epsilon` auto sets the distance, the dual step and the start itself. Leave their options out, or give "
-                "a number.",
+                "`epsilon` auto sets the distance, the dual step and the start itself. Leave their options out, or "
+                "give a number.",
             )
             self.method = Auto()
         else:

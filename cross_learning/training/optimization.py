@@ -39,7 +39,7 @@ SCHEDULERS: dict[str, Callable[..., LRScheduler]] = {"cosine": cosine, "constant
 
 
 def _groups_of(network: Any, lr: float) -> list[dict[str, Any]]:
-    """A network may name its own groups, with settings that win over the optimizer's, and a multiple of `lr` for each."""
+    """A network may name its own groups, with a multiple of `lr` and settings that win over the optimizer's."""
     if not hasattr(network, "parameter_groups"):
         return [{"params": trainable(network)}]
     return [group | {"lr": lr * group.get("lr_factor", 1)} for group in network.parameter_groups()]

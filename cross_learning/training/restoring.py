@@ -1,16 +1,26 @@
-"""Check that a checkpoint or a datamodule suits a model."""
+"""What the module writes into a checkpoint, and whether a checkpoint or a datamodule suits it."""
 
 import copy
+import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 
-from cross_learning.core.factories import UNSTORED, to_builtins
+from cross_learning.core.factories import UNSTORED, import_path, to_builtins
 from cross_learning.core.model import DomainNetworks
+from cross_learning.core.scores import Tally
 from cross_learning.errors import UsageError, require
 from cross_learning.moved import current_path
+from cross_learning.training.checkpoints import KEY, METHOD_WEIGHTS, drop_method_weights, header
+from cross_learning.training.distributed import gather
+from cross_learning.training.health import Health
+from cross_learning.training.leaks import SeenSamples
+from cross_learning.training.lightning_internals import place_loop
+
+if TYPE_CHECKING:
+    from cross_learning.training.module import DomainModule
 
 _START_ANEW = "or start a new run with `start_from`."
 
@@ -34,7 +44,62 @@ def attach(model: DomainNetworks, data: Any, device: torch.device) -> None:
         data.use_encoder(lambda images: encoder(images.to(device)), model.backbone.identity())
 
 
-def check_same_parts(stored: Mapping[str, Any], given: Mapping[str, Any]) -> None:
+def store(model: "DomainModule", checkpoint: dict[str, Any], running: Tally | None) -> None:
+    """Add all that rebuilds the networks, guards the split and resumes the run. Every rank must call this."""
+    running = running if model.position[1] else None
+    checkpoint[KEY].update(
+        spec=model.spec,
+        seed=model.seed,
+        split=model.seen.split,
+        trained_on=model.seen.trained_on,
+        position=model.position,
+        epoch_length=len(model.trainer.train_dataloader or []),
+        health=dataclasses.asdict(model.health),
+        history=model.history,
+        running=running and {"names": running.names, "by_rank": gather(running.sums, model.trainer)},
+        finished=model.method.finished,
+    )
+    if model.method.finished and model.method_weights is not None:
+        drop_method_weights(checkpoint)
+
+
+def restore(model: "DomainModule", checkpoint: dict[str, Any]) -> None:
+    """Build a checkpoint's networks, ready for its weights, and take back what it says of its run."""
+    stored, state = header(checkpoint), checkpoint["state_dict"]
+    require(
+        stored["model_class"] in (UNSTORED, *map(import_path, type(model).__mro__)),
+        f"The checkpoint holds a {stored['model_class']}, and the method cannot change. Use that class, {_START_ANEW}",
+    )
+    _check_same_parts(checkpoint["hyper_parameters"], model.hparams)
+    model.seed = stored["seed"]
+    model.seen = SeenSamples({stage: ids.cpu() for stage, ids in stored["split"].items()}, stored["trained_on"].cpu())
+    if model.spec != stored["spec"]:
+        model.make_networks(stored["spec"], download=False)
+    model.to(state["normalize.scale"].dtype)
+    model.method.finished, own = stored.get("finished", False), model.state_dict()
+    if model.method.finished:  # so the checkpoint lacks the method's own weights
+        state.update({key: own[key] for key in own if key.startswith(METHOD_WEIGHTS) and key not in state})
+    _check_same_weights(state, own)
+    if model.backbone is not None:  # Lightning loads the weights later, and the features are computed from them now
+        model.backbone.load_state_dict({key: state[f"backbone.{key}"] for key in model.backbone.state_dict()})
+    model.position, model.health = tuple(stored["position"]), Health(**stored["health"])
+    model.history = list(stored["history"])
+
+
+def resume(model: "DomainModule", checkpoint: dict[str, Any], data: Any) -> None:
+    """Have Lightning go on from exactly where the checkpoint's run stood."""
+    require("optimizer_states" in checkpoint, "This checkpoint cannot be resumed. Train on with `start_from`.")
+    model.seen.check_same_split(data)
+    resized = data is not None and len(data.train_dataloader()) != checkpoint[KEY]["epoch_length"]
+    if resized or model.position[1] % model.optimization.accumulate:
+        model.position = (model.position[0], 0)  # the rest of this epoch is no longer defined, so it starts again
+    place_loop(checkpoint, *model.position)
+    if checkpoint["hyper_parameters"]["optimizer"] != model.hparams["optimizer"]:
+        for optimizer in checkpoint["optimizer_states"]:
+            optimizer["state"] = {}
+
+
+def _check_same_parts(stored: Mapping[str, Any], given: Mapping[str, Any]) -> None:
     """Refuse options that name other parts than a checkpoint's."""
 
     def identity(value: Any, with_arguments: bool) -> Any:
@@ -51,7 +116,7 @@ def check_same_parts(stored: Mapping[str, Any], given: Mapping[str, Any]) -> Non
         )
 
 
-def check_same_weights(stored: Mapping[str, Any], own: Mapping[str, Any]) -> None:
+def _check_same_weights(stored: Mapping[str, Any], own: Mapping[str, Any]) -> None:
     """Refuse a checkpoint whose weights have other names or shapes than the model's."""
     shapes = [
         {k: v.shape for k, v in state.items() if not k.startswith("method.") and hasattr(v, "shape")}

@@ -41,7 +41,7 @@ def read_target(
     if task is None and whole and 2 < distinct <= _MOST_NUMBERED_CLASSES:
         raise DataError(
             f"{table.path}: {name!r} holds {distinct} different whole numbers, which may be classes or amounts. Set "
-            "task to classification or regression."
+            "`task` to classification or regression."
         )
     if task == "classification" or (task is None and distinct <= 2):
         return index_names([f"{value:.15g}" for value in values])

@@ -21,7 +21,7 @@ class TaskNetworks(nn.Module, abc.ABC):
     """
 
     shares_central = False
-    """Whether the tasks are built on the central network itself. One pass then serves all domains: see `with_central`."""
+    """Whether the tasks are built on the central network itself, so that `with_central` serves all in one pass."""
 
     @abc.abstractmethod
     def forward(self, inputs: Any, domains: Tensor, sizes: list[int]) -> Tensor:

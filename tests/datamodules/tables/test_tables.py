@@ -109,7 +109,7 @@ def test_rows_of_a_group_stay_together():
         ("site,size,price\na,1,1.5\na,2,NA\n", "line 3: the target is 'NA'"),
         ("site;size;price\na;1.234;100\na;2.345;200\n", "Set decimal"),
         ("site,size,size,price\na,1,1,1.5\n", "repeats the heading"),
-        ("site,size,price\na,1,1\na,2,2\na,3,3\n", "Set task"),
+        ("site,size,price\na,1,1\na,2,2\na,3,3\n", "Set `task`"),
         ("site,day,price\na,2024-01-02,1.5\n", "holds dates"),
         ("site,size,price\na,1,1.5\nTotal,1,1.5\n", "totals"),
         ("site,id,price\n" + "".join(f"a,p{i},1.5\n" for i in range(30)), "like an identifier"),

@@ -10,7 +10,6 @@ from cross_learning.core.methods.auto.hold import Hold
 from cross_learning.core.task_networks.adapters import TableAdapters
 
 
-
 class Members(nn.Module):
     """A table network with its adapters and their hold."""
 

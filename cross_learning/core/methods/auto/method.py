@@ -60,8 +60,8 @@ class Auto(Method):
         require(
             option in (None, "table", "linear")
             and (option or len(self.model.spec["input_shape"]) < 3 or self.model.backbone),
-            "`epsilon` auto trains the network table, or linear, on vectors or on a `backbone`'s features. For another "
-            "network give `epsilon` a number, or run a sweep.",
+            "`epsilon` auto trains the network table, or linear, on vectors or on a `backbone`'s features. For "
+            "another network give `epsilon` a number, or run a sweep.",
         )
         linear = {"pace": 0.0, "linear_path": True, "on_inputs": 1.0, "on_hidden": 0.0} if option == "linear" else {}
         members = [member._replace(**linear) for _, member in MEMBERS]  # type: ignore[arg-type]
@@ -85,7 +85,7 @@ class Auto(Method):
         self._loss_scale = 1 if self.model.spec.get("classes") else target.num_outputs / (1 if self._logits else 2)
 
     def _first_votes(self) -> Tensor:
-        """The mix starts even, so that a small validation set does not decide alone. A pooled member must earn its place."""
+        """The mix starts even, so that a small validation set does not decide alone. A pooled member starts at 0."""
         return torch.tensor([0.5 if epsilon > 0 or not any(self.epsilons) else 0.0 for epsilon in self.epsilons])
 
     def losses(self, outputs: Tensor, targets: Tensor, domains: Tensor) -> Tensor:

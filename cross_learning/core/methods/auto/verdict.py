@@ -59,9 +59,7 @@ def sentences(model: "DomainNetworks", found: dict[str, Any]) -> list[str]:
         else:
             unit = "in logits"
         most = ", ".join(f"{name!r} ({size:.3g})" for name, size in found["differences"]["most"].items())
-        lines.append(
-            f"A domain's predictions typically differ from the centre's by {found['differences']['typical']:.3g} {unit}."
-        )
+        lines.append(f"A domain typically differs from the centre by {found['differences']['typical']:.3g} {unit}.")
         lines.append(f"Those that differ most: {most}.")
     if not found["scores"]:
         return [*lines, "With no validation samples, all amounts of sharing are mixed evenly. Raise `val_fraction`."]
