@@ -94,7 +94,7 @@ class DomainNetworks(nn.Module):
         torch.default_generator.manual_seed(self.seed)
         option = self.method.network(option)
         if is_pretrained(option):
-            network, scaling = pretrained(option, outputs, download)
+            network, scaling = pretrained(str(option), outputs, download)
         else:
             network = make_network(option, shape, outputs, spec)
         if "input_dtype" in spec and not backbone:

@@ -90,7 +90,8 @@ class Scoreboard:
         """All scores by tag. If `brief`, only the metric that selects is given for each domain."""
         if self.tally is None:
             return {}
-        model, totals, rows, scores = self.model, self.totals(), self.tally.rows(), {}
+        model, totals, rows = self.model, self.totals(), self.tally.rows()
+        scores: dict[str, float] = {}
         names, others = model.logged_domains(), [] if brief else model.logged_domains()
         for prefix in ("", "central/") if self.central and model.central_trained else ("",):
             sums, kept = under(prefix, totals), under(prefix, rows)

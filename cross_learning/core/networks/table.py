@@ -146,8 +146,9 @@ class TableNetwork(nn.Module):
         """The optimizer's groups, with each one's multiple of `lr`."""
         linear = 10 * self.unit * min(1, 4 / self.linear.shape[1] ** 0.5)
         undecayed = ((list(self.biases), 10), ([self.linear], linear), ([self.log_gains], 60))
-        groups = [{"params": params, "lr_factor": factor, "weight_decay": 0.0} for params, factor in undecayed]
-        return [group | {"betas": (0.9, 0.95)} for group in ({"params": list(self.weights), "lr_factor": 10}, *groups)]
+        groups: list[dict[str, Any]] = [{"params": list(self.weights), "lr_factor": 10}]
+        groups += [{"params": params, "lr_factor": factor, "weight_decay": 0.0} for params, factor in undecayed]
+        return [group | {"betas": (0.9, 0.95)} for group in groups]
 
     def _run(self, inputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The encoded inputs, and each member's last hidden layer and outputs."""

@@ -20,7 +20,7 @@ from cross_learning.errors import require
 
 def make_adapters(network: nn.Module, count: int, example: Any, **options: Any) -> "Adapters":
     """The adapters that suit a network."""
-    kind = TableAdapters if isinstance(network, TableNetwork) else LastLayerAdapters
+    kind: Any = TableAdapters if isinstance(network, TableNetwork) else LastLayerAdapters
     return kind(network, count, example, **options)
 
 

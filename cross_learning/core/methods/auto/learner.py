@@ -57,7 +57,7 @@ class Learner(nn.Module):
     @torch.no_grad()
     def after_step(self, steps: int, per_epoch: int) -> None:
         """Centre the slopes, so that the central network is the typical domain, and move the average."""
-        self.live.adapters.slopes -= self.live.adapters.slopes.mean(1, keepdim=True)
+        self.live.adapters.slopes.sub_(self.live.adapters.slopes.mean(1, keepdim=True))
         weight = max(0.7 / max(per_epoch, 10), 3 / (steps + 2))  # a memory of an epoch and a half, and less at first
         for average, live in zip(self.average.parameters(), self.live.parameters(), strict=True):
             average.lerp_(live, weight)
@@ -67,8 +67,8 @@ class Learner(nn.Module):
         """Centre the levels too, and take the dual step."""
         shift = self.live.adapters.levels.mean(1, keepdim=True)
         for members in (self.live, self.average):
-            members.adapters.levels -= shift
-            members.central.biases[-1] += shift
+            members.adapters.levels.sub_(shift)
+            members.central.biases[-1].add_(shift)
         self.live.hold.update(
             self.average.adapters, self.moments / counts.sum(), self.noise / counts.sum(), counts, dual
         )

@@ -68,7 +68,7 @@ class Auto(Method):
         return functools.partial(TableNetwork, members=members, width=1 if linear else 64)
 
     def batch_size(self, rows: int) -> int:
-        """At least four steps an epoch. Steps grow with the rows, and where the domains' numbers would outweigh them."""
+        """At least four steps an epoch. Steps grow with the rows, and with the count of the domains' numbers."""
         for_domains = min(rows / 10, self.served.adapters.slopes[0].numel() / 40)
         return math.ceil(min(rows / 4, max(256, min(4096, 5 * math.sqrt(rows)), for_domains)))
 
@@ -103,10 +103,10 @@ class Auto(Method):
         central, means = self.served.central, verdict.own_means(self.model, **rows)
         if counts := self.model.spec.get("class_counts"):
             logits = (self.model.tensor(counts).sum(0) + 1).log()
-            central.biases[-1] += logits[1] - logits[0] if central.binary else logits - logits.mean()
+            central.biases[-1].add_(logits[1] - logits[0] if central.binary else logits - logits.mean())
         elif means is not None and not self._logits:
             sizes = self.model.tensor(self.model.spec["counts"])[:, None]
-            self.served.adapters.levels += means * sizes / (sizes + 2) / 2 * (self.served.hold.epsilon > 0)
+            self.served.adapters.levels.add_(means * sizes / (sizes + 2) / 2 * (self.served.hold.epsilon > 0))
 
     def start(self) -> None:
         self._counts = self.model.tensor(self.model.spec["counts"])
