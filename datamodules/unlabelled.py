@@ -3,18 +3,22 @@
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
+
 from datamodules.errors import DataError
 from datamodules.images.unlabelled import read_images
 from datamodules.samples import Chunks as Chunks
 from datamodules.tables.columns import read_rows
 
 
-def read_inputs(path: Path, spec: dict[str, Any], options: dict[str, Any]) -> Chunks:
+def read_inputs(source: Path | pd.DataFrame, spec: dict[str, Any], options: dict[str, Any]) -> Chunks:
     """Read an image, a folder of images or a table, given the training data's spec and predict's options."""
-    if not path.exists():
-        raise DataError(f"{path} does not exist. Check --inputs.")
+    if isinstance(source, Path) and not source.exists():
+        raise DataError(f"{source} does not exist. Check --inputs.")
     if spec.get("input_kind") == "image":
-        return read_images(path, spec["input_shape"], options.get("skip_unreadable", False))
+        if isinstance(source, pd.DataFrame):
+            raise DataError("This model was trained on images, not on a table. Give an image or a folder of images.")
+        return read_images(source, spec["input_shape"], options.get("skip_unreadable", False))
     if spec.get("input_kind") == "table":
-        return read_rows(path, spec, options.get("decimal"), options.get("encoding"))
+        return read_rows(source, spec, options.get("decimal"), options.get("encoding"))
     raise DataError("This model was trained on tensors, not on image files or a table. Predict from Python.")

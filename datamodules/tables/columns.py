@@ -1,8 +1,34 @@
 """Turn a table's columns into network inputs.
 
-An encoding is a list of builtins, one entry per column, so that it can travel in a checkpoint:
-`{"name", "mean", "std"}` for numbers and `{"name", "categories"}` for the rest. Where a column had too many
-categories to keep, `"rare"` counts those left out.
+An encoding, `spec["columns"]`, is a list of builtins with one entry per column, in the order of the inputs. It travels
+in the checkpoint and says all that is needed to encode raw cells. Every entry has:
+
+    name        the heading, folded by `names.name_key`
+    heading     the heading as it was typed
+    kind        "number", "category" or "date"
+    missing     the texts that mean a missing cell, in lower case
+
+A number gives one input, the number itself:
+
+    mean, std   for standardising, which the network does; `mean` also fills missing cells
+    missing_numbers   numbers that mean a missing cell, such as -9999
+    range       [least, greatest] of the ordinary training cells
+    limits      [low, high] or None; a cell below low becomes range[0], and one above high becomes range[1]
+
+A category gives one input for each of `categories`: 1 for the cell's own, and all 0 if it was never seen.
+
+    categories  folded names; "" stands for a missing cell, and is there only if training had one
+    spellings   {text as typed in training: its category}, for readers that cannot fold text
+    rare        how many categories were left out, if there were too many
+
+A date is read as days since 1970-01-01 (UTC, with the time of day as a fraction), and gives one input for each part:
+
+    parts       [{"period", "wave", "mean", "std"}]. With period None the input is the days themselves. Otherwise it
+                is wave ("sin" or "cos") of 2 pi days / period. A missing date gives each part's mean.
+    day_first   whether 01/02/2020 is the first of February; None where training had no such dates
+
+Older checkpoints hold only `name` with `mean` and `std`, or `name` with `categories` and `rare`. `completed` fills in
+the rest.
 """
 
 import logging
@@ -13,6 +39,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 
 from datamodules.errors import DataError, some
@@ -107,7 +134,7 @@ def levels(values: Values, encoding: Encoding, rows: np.ndarray) -> list[int]:
     return found
 
 
-def read_rows(path: Path, spec: dict[str, Any], decimal: str | None, text_encoding: str | None) -> Chunks:
+def read_rows(path: Path | pd.DataFrame, spec: dict[str, Any], decimal: str | None, text_encoding: str | None) -> Chunks:
     """Read a table's rows for prediction, encoded as the training rows were."""
     encoding = spec["columns"]
     table = read_table(path, [column["name"] for column in encoding], text_encoding)
@@ -127,3 +154,16 @@ def read_rows(path: Path, spec: dict[str, Any], decimal: str | None, text_encodi
 def scaling(encoding: Encoding, key: str, for_categories: float) -> Sequence[float]:
     """The mean or std of every encoded input."""
     return [column.get(key, for_categories) for column in encoding for _ in column.get("categories", [None])]
+
+
+def completed(encoding: Encoding) -> Encoding:
+    """An encoding with every key, also if it comes from an older checkpoint."""
+    full = []
+    for column in encoding:
+        if "categories" in column:
+            spellings = {category: category for category in column["categories"]}
+            defaults = {"kind": "category", "missing": sorted(_ABSENT), "spellings": spellings}
+        else:
+            defaults = {"kind": "number", "missing": sorted(MISSING), "missing_numbers": [], "limits": None}
+        full.append({"heading": column["name"]} | defaults | column)
+    return full

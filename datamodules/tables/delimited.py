@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 
 from datamodules.errors import DataError, some
 from datamodules.names import MISSING, name_key
@@ -192,10 +193,12 @@ def _find_header(text: str, path: Path, required: Sequence[str]) -> tuple[str, i
     )
 
 
-def read_table(path: str | Path, required: Sequence[str], encoding: str | None = None) -> Table:
+def read_table(path: str | Path | pd.DataFrame, required: Sequence[str], encoding: str | None = None) -> Table:
     """Read the table whose header holds the required columns, passing over titles, blank rows and blank columns."""
-    path = Path(path)
-    text = decode(path, encoding)
+    if isinstance(path, pd.DataFrame):
+        text, path = path.to_csv(index=False), Path("The DataFrame")
+    else:
+        text = decode(path := Path(path), encoding)
     delimiter, start = _find_header(text, path, required)
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
     table = Table(path, [], [], [], delimiter)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from datamodules.base import SplitDataModule
 from datamodules.errors import DataError, some
@@ -42,7 +43,7 @@ class TableDataModule(SplitDataModule):
 
     def __init__(
         self,
-        root: str | Path | None = None,
+        root: str | Path | pd.DataFrame | None = None,
         domain: str = "domain",
         target: str | list[str] = "target",
         task: Literal["classification", "regression"] | None = None,
@@ -67,7 +68,13 @@ class TableDataModule(SplitDataModule):
             raise DataError(f"domain and target are both {domain!r}. Name two columns.")
         if split and name_key(split) in map(name_key, [domain, *self._target]):
             raise DataError(f"split is {split!r}, which is the domain or a target. Name a column of its own.")
-        self.root = self._absolute("root", root)
+        self.root: Path | pd.DataFrame | None
+        if isinstance(root, pd.DataFrame):
+            self.root, self.hparams["root"] = root, None
+            self._hparams_initial["root"] = None
+            categorical = [*categorical, *map(str, root.select_dtypes(exclude="number").columns)]
+        else:
+            self.root = self._absolute("root", root)
         self._domain, self._task, self._group, self._split = domain, task, group, split
         self._ignore, self._categorical, self._decimal, self._text_encoding = ignore, categorical, decimal, encoding
         self._read_for_model: Samples | None = None
