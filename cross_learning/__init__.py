@@ -8,6 +8,8 @@ from cross_learning.errors import TrainingError, UsageError
 
 if TYPE_CHECKING:
     from cross_learning.core import Epoch, Method, Metric, Step, SummedMetric, Target, TaskNetworks
+    from cross_learning.estimators import CrossLearningClassifier, CrossLearningRegressor
+    from cross_learning.loading import load
     from cross_learning.structured.module import LowRankStructuredPrediction
     from cross_learning.training import (
         Agnostic,
@@ -18,13 +20,14 @@ if TYPE_CHECKING:
         ParametricCrossLearning,
         RunCheckpoints,
         SharedTrunk,
-        load,
     )
 
 __all__ = [
     "Agnostic",
     "Consensus",
     "CrossLearning",
+    "CrossLearningClassifier",
+    "CrossLearningRegressor",
     "Epoch",
     "FineTuning",
     "FunctionalCrossLearning",
@@ -42,11 +45,14 @@ __all__ = [
     "UsageError",
     "load",
 ]
+_HOMES = {"CrossLearningClassifier": "estimators", "CrossLearningRegressor": "estimators", "load": "loading"}
 moved.keep_importable()
 
 
 def __getattr__(name: str) -> Any:
     """Import on first use, so that `cross-learning --help` does not wait for torch."""
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
     for package in ("core", "training", "structured.module") if name in __all__ else ():
         if hasattr(module := importlib.import_module(f"{__name__}.{package}"), name):
             return getattr(module, name)

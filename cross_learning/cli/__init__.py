@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from cross_learning.cli.allocator import keep_freed_memory
-from cross_learning.errors import TrainingError, UsageError
+from cross_learning.errors import NOT_ACTIONABLE, TrainingError, UsageError
 
 _COMMANDS = {
     "fit": ("training", "Train a model. With no options, on the built-in rotated digits."),
@@ -21,21 +21,10 @@ _COMMANDS = {
     "sweep": ("sweeping", "Compare methods and values of epsilon, and recommend one."),
     "predict": ("predicting", "Write a checkpoint's predictions for new inputs as CSV."),
     "adapt": ("adapting", "Add new domains to a checkpoint, from their own samples alone."),
-    "export": ("exporting", "Write one network as a torch.export or ONNX file."),
+    "export": ("exporting", "Write a model as a torch.export or ONNX file."),
     "inspect": ("inspecting", "Show the domains, classes, split and problems of a data set."),
     "prepare": ("preparing", "Download and cache all that a run needs, ahead of time."),
 }
-_NOT_ACTIONABLE = (
-    ".*does not have many workers",  # cached data needs none
-    ".*smaller than the logging interval",  # everything is logged by epoch
-    ".*resuming from a checkpoint that ended before the epoch ended",  # the sampler skips the finished steps
-    ".*Using `DistributedSampler` with the dataloaders",  # padding is masked
-    ".*The `srun` command is available",
-    ".*callbacks used to create the checkpoint need to be provided",
-    ".*Total length of .* across ranks is zero",  # there is no validation split
-    r"\s*(By default only one Jsonargparse|Changing class_path from)",  # about a major release that we exclude
-    ".*LeafSpec.* is deprecated",  # between Lightning and torch
-)
 
 
 def _usage() -> str:
@@ -48,7 +37,7 @@ def _quieten() -> None:
 
     for name in ("lightning", "lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
-    for message in _NOT_ACTIONABLE:
+    for message in NOT_ACTIONABLE:
         warnings.filterwarnings("ignore", message)
 
 

@@ -7,16 +7,10 @@ from typing import Any
 import yaml
 
 from cross_learning.errors import UsageError, require
+from cross_learning.presets import presets
 from datamodules.tables.delimited import decode
 
 _INFINITY = re.compile(r"(?<![\w.\"'-])(?:inf|infinity)(?![\w\"']|\s*:)", re.IGNORECASE)
-
-
-def presets() -> dict[str, Path]:
-    """The presets by name. They lie inside the package when installed, and beside it in a checkout."""
-    package = Path(__file__).parents[1]
-    folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
-    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
 
 
 def spell_infinity(text: str) -> str:

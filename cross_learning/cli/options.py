@@ -12,15 +12,15 @@ from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer, seed_everything
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
-from cross_learning.cli.config_files import presets, read_config, spell_infinity
+from cross_learning.cli.config_files import read_config, spell_infinity
 from cross_learning.cli.flags import classes_of
 from cross_learning.cli.parser_errors import one_line
 from cross_learning.core.methods.base import Method
 from cross_learning.errors import UsageError, require
+from cross_learning.presets import DEFAULT_EPOCHS, presets
 from cross_learning.training.distributed import check_world
 
 Settings = dict[str, Any]
-DEFAULT_EPOCHS = 20
 _ANY_METHOD = "cross_learning.CrossLearning"
 _TRAINER_DEFAULTS = {"default_root_dir": "runs", "num_sanity_val_steps": 0, "enable_model_summary": False}
 # Lightning refuses these Trainer options under manual optimization. Each has its default and the model's equivalent.

@@ -1,21 +1,26 @@
 """predict."""
 
 import argparse
-import functools
+import csv
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from cross_learning.cli import ranking
+from cross_learning.cli.flags import with_flags
 from cross_learning.cli.options import PlainParser
+from cross_learning.core.intervals import NO_INTERVALS, Bounds
 from cross_learning.errors import UsageError, require
 from cross_learning.files import write_csv
+from cross_learning.places import Places
 from cross_learning.training.checkpoints import load
 from cross_learning.training.module import DomainModule
 from datamodules.errors import some
 from datamodules.names import name_key
+from datamodules.tables import read_columns
 from datamodules.unlabelled import read_inputs
 
 
@@ -38,7 +43,7 @@ def domain_named(model: DomainModule, name: str | None) -> str:
     """The model's spelling of a domain's name."""
     names = model.spec["domains"]
     require(name is not None, f"Choose a network: --domain with one of {some(names)}, or --central.")
-    place = _Places(names)[name or ""]
+    place = Places(names)[name or ""]
     require(place >= 0, f"There is no domain {name!r}. Give one of {some(names)}, or ask for --central.")
     return names[place]
 
@@ -57,7 +62,8 @@ def predict(args: Sequence[str]) -> None:
     for_networks += [
         group.add_argument(
             "--unknown_domains", choices=["error", "central"], default="error", help="what serves their rows"
-        )
+        ),
+        group.add_argument("--keep", type=_names, metavar="[COLUMN,...]", help="copy these columns to the output"),
     ]
     for_ranking = ranking.add_options(parser.add_argument_group("for ranking"))
     options = parser.parse_args(args)
@@ -76,13 +82,42 @@ def predict(args: Sequence[str]) -> None:
     print(f"Predictions: {options.output}")
 
 
+def _names(text: str) -> list[str]:
+    """Read a or [a,b]. A name with a comma goes in double quotes."""
+    listed = text.startswith("[") and text.endswith("]")
+    return [name.strip() for name in next(csv.reader([text[1:-1]], skipinitialspace=True))] if listed else [text]
+
+
+def _kept_columns(model: DomainModule, options: argparse.Namespace, ours: list[str]) -> dict[str, list[str]]:
+    """The columns of --keep. One that is named like a column of ours gets input/ in front."""
+    if not options.keep:
+        return {}
+    require(model.spec.get("input_kind") == "table", "--keep copies a table's columns. Leave it out for images.")
+    names = list({name_key(name): name for name in options.keep}.values())
+    columns = read_columns(options.inputs, names, vars(options))
+    return {f"input/{name}" if name in ours else name: cells for name, cells in zip(names, columns, strict=True)}
+
+
+def _columns(model: DomainModule, bounds: Bounds | None, predictions: Tensor, domains: Tensor) -> dict[str, list[Any]]:
+    """The target's columns, and in regression the ends of the interval."""
+    columns = model.target.decode(predictions)
+    if model.predicts_one_number:
+        ends = [end.tolist() for end in bounds(predictions, domains)] if bounds else [[None] * len(domains)] * 2
+        columns |= {name: end for name, end in zip(("lower", "upper"), ends, strict=True) if name not in columns}
+    return columns
+
+
 @torch.no_grad()
 def _rows(model: DomainModule, options: argparse.Namespace) -> Iterator[Sequence[object]]:
     model.to(torch.accelerator.current_accelerator(check_available=True) or "cpu", torch.float32)
-    yield ["input", "domain", *model.target.decode(torch.zeros(1, model.target.num_outputs))]
-    known, unknown = model.spec["domains"], set()
-    place_of = _Places(known).__getitem__
-    for names, stated, inputs in read_inputs(options.inputs, model.spec, vars(options)):
+    known, unknown, bounds = model.spec["domains"], set(), model.bounds()
+    ours = ["input", "domain", *_columns(model, None, torch.zeros(1, model.target.num_outputs), torch.zeros(1))]
+    chunks = read_inputs(options.inputs, model.spec, vars(options))
+    kept = _kept_columns(model, options, ours)
+    yield [*ours, *kept]
+    kept_rows = zip(*kept.values(), strict=True)
+    place_of = Places(known).__getitem__
+    for names, stated, inputs in chunks:
         if options.central:
             places = [-1] * len(names)
         elif options.domain is None and stated is not None:
@@ -95,29 +130,17 @@ def _rows(model: DomainModule, options: argparse.Namespace) -> Iterator[Sequence
                 )
         elif options.unknown_domains == "central" and options.domain is not None:
             places = [place_of(options.domain)] * len(names)
+        elif options.domain is None and len(known) == 1:
+            places = [0] * len(names)
         else:
             places = [known.index(domain_named(model, options.domain))] * len(names)
-        predictions = model.predict_rows(inputs.to(model.device), torch.tensor(places, device=model.device)).cpu()
-        for name, place, *cells in zip(names, places, *model.target.decode(predictions).values(), strict=True):
+        domains = torch.tensor(places)
+        predictions = model.predict_rows(inputs.to(model.device), domains.to(model.device)).cpu()
+        columns = _columns(model, bounds, predictions, domains)
+        for name, place, *cells in zip(names, places, *columns.values(), strict=True):
             rounded = (float(f"{cell:.7g}") if isinstance(cell, float) else cell for cell in cells)
-            yield [name, "(central)" if place < 0 else known[place], *rounded]
+            yield [name, "(central)" if place < 0 else known[place], *rounded, *next(kept_rows, ())]
     if unknown:
         print(f"Note: the central network served the unknown domains {some(sorted(unknown), 5)}.")
-
-
-class _Places(dict[str, int]):
-    """Each domain's index, under any spelling that fits only it. An unknown name gives -1."""
-
-    def __init__(self, names: Sequence[str]) -> None:
-        super().__init__({name: place for place, name in enumerate(names)})
-        self._names = names
-
-    @functools.cached_property
-    def _by_key(self) -> dict[str, int]:
-        places: dict[str, int] = {}
-        for place, key in enumerate(map(name_key, self._names)):
-            places[key] = -1 if key in places else place
-        return places
-
-    def __missing__(self, name: str) -> int:
-        return self._by_key.get(name_key(name), -1)
+    if model.predicts_one_number and bounds is None:
+        print(with_flags(f"Note: lower and upper are empty. {NO_INTERVALS}"))

@@ -15,11 +15,12 @@ from lightning.pytorch.cli import LightningArgumentParser
 from cross_learning.cli import runs
 from cross_learning.cli.flags import with_flags
 from cross_learning.cli.implied_preset import lay_tables_preset
-from cross_learning.cli.options import DEFAULT_EPOCHS, Options, Settings
+from cross_learning.cli.options import Options, Settings
 from cross_learning.cli.printing import EpochLines, describe_problems, describe_target, results_table
 from cross_learning.core.factories import instantiate
 from cross_learning.errors import TrainingError, require
 from cross_learning.files import write_json, write_text
+from cross_learning.presets import DEFAULT_EPOCHS
 from cross_learning.training.callbacks import RunCheckpoints, StoreTrainerSettings
 from cross_learning.training.checkpoints import KEY, read_checkpoint
 from cross_learning.training.dashboard import run_logger

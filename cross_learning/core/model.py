@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from cross_learning.core.factories import Factory, build, to_builtins
+from cross_learning.core.intervals import Bounds, Intervals
 from cross_learning.core.methods.base import Method, Step
 from cross_learning.core.methods.constrained import Constrained
 from cross_learning.core.metrics import choose_metric
@@ -22,7 +23,7 @@ from cross_learning.core.networks.building import (
 )
 from cross_learning.core.networks.pretrained import FrozenBackbone, is_pretrained, pretrained
 from cross_learning.core.scores import tagged
-from cross_learning.core.targets import Target, make_target
+from cross_learning.core.targets import Numbers, Target, make_target
 from cross_learning.core.task_networks import TASK_NETWORKS
 from cross_learning.core.task_networks.base import TaskNetworks
 from cross_learning.core.task_networks.stacked import Stacked
@@ -59,6 +60,9 @@ class DomainNetworks(nn.Module):
         """The finished epochs, and the further batches whose optimizer step is taken."""
         self.pooled = False
         """The opposite of `separated`, kept on the host so that a step never waits for the device."""
+        self.intervals: Intervals | None = None
+        self.calibrated_at: tuple[int, int] | None = None
+        """The `position` at which the intervals were calibrated."""
 
     def make_networks(self, spec: Mapping[str, Any], download: bool) -> None:
         """Make all networks from one initialisation. Without `download`, a checkpoint will give the weights."""
@@ -151,6 +155,15 @@ class DomainNetworks(nn.Module):
     def shared_is_fixed(self) -> bool:
         """Whether some domains have no training samples. What they share with the others must then stay as it is."""
         return self.tasks is not None and 0 in self.spec["counts"]
+
+    @property
+    def predicts_one_number(self) -> bool:
+        """Whether this is the plain regression for which there are intervals."""
+        return isinstance(self.target, Numbers) and self.target.num_outputs == 1
+
+    def bounds(self) -> Bounds | None:
+        """What turns predictions into 90% intervals, if the model has been calibrated."""
+        return None if self.intervals is None else Bounds(self.intervals, self.spec["domains"], self.spec["counts"])
 
     @property
     def epsilon(self) -> np.ndarray:

@@ -1,5 +1,6 @@
 """The checkpoint format: Lightning's, plus one entry of builtins and tensors under `KEY`."""
 
+import copy
 import inspect
 import warnings
 from collections.abc import Mapping
@@ -14,6 +15,8 @@ from cross_learning.errors import UsageError, require
 
 KEY = "cross_learning"
 FORMAT = 1
+ESTIMATOR = "estimator"
+"""Where a saved estimator keeps its own state, within our entry."""
 METHOD_WEIGHTS = "method_weights."
 _RELEASED_KEYS = {"method.multipliers": "_extra_state"}
 
@@ -116,7 +119,12 @@ def with_weights_of(model: Any, checkpoint: dict[str, Any]) -> dict[str, Any]:
 
 def load(path: str | Path, **options: Any) -> Any:
     """Load a checkpoint as the class that wrote it, on the CPU and in eval mode. `options` replace the stored ones."""
-    checkpoint = read_checkpoint(path)
+    return module_of(read_checkpoint(path), **options)
+
+
+def module_of(checkpoint: dict[str, Any], **options: Any) -> Any:
+    """`load`, for a checkpoint that has been read."""
+    checkpoint = checkpoint | {"state_dict": copy.copy(checkpoint["state_dict"])}  # restoring adds to it
     name = checkpoint[KEY]["model_class"]
     require(name != UNSTORED, "The checkpoint's class has no import path. Call its load_from_checkpoint.")
     kind = resolve(name, "model class", {})

@@ -45,6 +45,7 @@ def inherit(model: "DomainModule", earlier: "DomainModule", spec: dict[str, Any]
     kept = {key: value for key, value in merged.items() if key not in ("stacked", "epsilon_by_domain")}
     model.make_networks(kept | more, download=False)
     take_weights(model, earlier, earlier)
+    model.intervals = earlier.intervals
 
 
 def take_weights(model: "DomainModule", tasks_from: "DomainModule", central_from: "DomainModule") -> None:
@@ -97,7 +98,7 @@ def adapt(model: "DomainModule", data: Any, epochs: int) -> list[str]:
             f"The model already has the domain {known[0]!r}, and adapt only adds new ones. Remove the samples of known "
             "domains, or train on from this checkpoint with `start_from`."
         )
-    run = (model.seen.split, model.position, model.history, model.health, model.method.finished)
+    run = (model.seen.split, model.position, model.history, model.health, model.method.finished, model.intervals)
     new = add_domains(model, data)
     model.attach(data, model.device)
     if model.tasks is not None and not model.method.adapt(epoch_over(model, data)):
@@ -108,6 +109,6 @@ def adapt(model: "DomainModule", data: Any, epochs: int) -> list[str]:
         Trainer(max_epochs=epochs, accelerator=accelerator, devices=1, precision=precision, **quiet).fit(model, data)  # type: ignore[arg-type]
         model.train(training)
     model.seen.trained_on = torch.cat([model.seen.trained_on, split_of(data)["train"]]).unique()
-    model.seen.split, model.position, model.history, model.health, model.method.finished = run
+    model.seen.split, model.position, model.history, model.health, model.method.finished, model.intervals = run
     model.spec["counts"] = [counts.get(name, given[name]) for name in model.spec["domains"]]
     return new

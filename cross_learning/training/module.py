@@ -18,7 +18,7 @@ from cross_learning.core.model import DomainNetworks
 from cross_learning.core.networks.table import TableNetwork
 from cross_learning.core.task_networks.base import trainable
 from cross_learning.errors import TrainingError, require
-from cross_learning.training import dashboard, distributed, inheriting, restoring
+from cross_learning.training import calibration, dashboard, distributed, inheriting, restoring
 from cross_learning.training.checkpoints import (
     KEY,
     StoredModule,
@@ -156,6 +156,7 @@ class DomainModule(DomainNetworks, StoredModule):
     def on_fit_start(self) -> None:
         self.seen.start_training(self._data, inherited=bool(self._start_from))
         self.train()
+        self.calibrated_at = None
         self._fixed = self.fixed_networks()
         for network in self._fixed:
             network.eval()  # or BatchNorm's statistics would move
@@ -265,6 +266,7 @@ class DomainModule(DomainNetworks, StoredModule):
     def on_train_end(self) -> None:
         if self.trainer.should_stop and self.pooled and self.tasks is not None:  # such as by early stopping
             rank_zero_warn(_STILL_POOLED)
+        calibration.refresh(self, self._data)
         dashboard.publish_path(self.trainer, self.method.path())
         if self.constrains_outputs and self.central_trained and self.logged_domains():
             self._synchronize()
@@ -375,6 +377,7 @@ class DomainModule(DomainNetworks, StoredModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
+        calibration.before_saving(self, self._data)
         restoring.store(self, checkpoint, self._boards["train"].tally if "train" in self._boards else None)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:

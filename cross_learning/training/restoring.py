@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from cross_learning.core.factories import UNSTORED, import_path, to_builtins
+from cross_learning.core.intervals import Intervals
 from cross_learning.core.model import DomainNetworks
 from cross_learning.core.scores import Tally
 from cross_learning.errors import UsageError, require
@@ -58,6 +59,7 @@ def store(model: "DomainModule", checkpoint: dict[str, Any], running: Tally | No
         history=model.history,
         running=running and {"names": running.names, "by_rank": gather(running.sums, model.trainer)},
         finished=model.method.finished,
+        intervals=model.intervals and dataclasses.asdict(model.intervals),
     )
     if model.method.finished and model.method_weights is not None:
         drop_method_weights(checkpoint)
@@ -84,6 +86,7 @@ def restore(model: "DomainModule", checkpoint: dict[str, Any]) -> None:
         model.backbone.load_state_dict({key: state[f"backbone.{key}"] for key in model.backbone.state_dict()})
     model.position, model.health = tuple(stored["position"]), Health(**stored["health"])
     model.history = list(stored["history"])
+    model.intervals = Intervals(**stored["intervals"]) if stored.get("intervals") else None
 
 
 def resume(model: "DomainModule", checkpoint: dict[str, Any], data: Any) -> None:

@@ -1,0 +1,279 @@
+"""What the classifier and the regressor share. A fitted estimator is a checkpoint, and the module built from it."""
+
+import abc
+import warnings
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+import numpy as np
+import pandas as pd
+import torch
+from lightning.pytorch.utilities import move_data_to_device
+from sklearn.base import BaseEstimator
+from sklearn.utils.validation import check_is_fitted
+from torch import Tensor
+
+from cross_learning.core.factories import UNSTORED, to_builtins
+from cross_learning.errors import UsageError, require
+from cross_learning.estimators import differences, fitting, frames
+from cross_learning.estimators.quiet import isolated, silenced
+from cross_learning.files import replacing
+from cross_learning.places import Places
+from cross_learning.training.checkpoints import ESTIMATOR, KEY, module_of, read_checkpoint, with_weights_of
+from datamodules import TableDataModule
+from datamodules.errors import some
+from datamodules.names import name_key
+from datamodules.unlabelled import read_inputs
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+class TableEstimator(BaseEstimator, abc.ABC):
+    """A model for each site of a table, held near a central one that also serves unknown sites.
+
+    X is a DataFrame or an array of numbers, categories and dates, with missing cells as they are.
+
+    Args:
+        domain: The column of X that names each row's site, by name or position. With None all rows are one site.
+        epsilon: How far a site may depart from the centre. auto finds that out, with the preset `tables`. 0 pools
+            all sites, and inf trains each alone.
+        val_fraction: Share of each site that validates. The rest trains. By default the command's.
+        max_epochs: By default the command's.
+        model_options: Any other --model option of the command, such as {"class_weights": "balanced"}.
+        data_options: Any other --data option, such as {"ignore": ["id"], "time": "date"}.
+        trainer_options: Any other option of Lightning's Trainer, such as {"accelerator": "cpu"}.
+        random_state: The command's --seed_everything.
+        verbose: Show a progress bar in a terminal or a notebook.
+
+    Attributes:
+        module_: The LightningModule.
+        domains_: The sites' names.
+        notes_: What the command would print: what the reader merged or left out, and what training found.
+    """
+
+    _task: ClassVar[Any]
+
+    def __init__(
+        self,
+        domain: str | int | None = None,
+        *,
+        epsilon: float | str | Mapping[str, float] = "auto",
+        val_fraction: float | None = None,
+        max_epochs: int | None = None,
+        model_options: Mapping[str, Any] | None = None,
+        data_options: Mapping[str, Any] | None = None,
+        trainer_options: Mapping[str, Any] | None = None,
+        random_state: int | np.random.RandomState | None = 0,
+        verbose: bool = True,
+    ) -> None:
+        self.domain, self.epsilon, self.val_fraction, self.max_epochs = domain, epsilon, val_fraction, max_epochs
+        self.model_options, self.data_options, self.trainer_options = model_options, data_options, trainer_options
+        self.random_state, self.verbose = random_state, verbose
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = tags.input_tags.string = True
+        return tags
+
+    @abc.abstractmethod
+    def _read(self, frame: pd.DataFrame, y: np.ndarray, options: dict[str, Any]) -> tuple[TableDataModule, Any]:
+        """The data for a fit, and what must be stored to give the labels back."""
+
+    @abc.abstractmethod
+    def _as_cells(self, y: np.ndarray) -> np.ndarray:
+        """More targets for a fitted model, as the reader must get them."""
+
+    # Training
+
+    def fit(self, X: Any, y: Any) -> Self:
+        """Train and validate on all rows. `y` holds the targets, or names their column of X."""
+        model, options, trainer = fitting.sections_of(self.get_params(deep=False))
+        frame, named = frames.as_frame(X)
+        headings = list(frame.columns)
+        domain = None if self.domain is None else frames.heading_of(self.domain, headings, "domain")
+        frame, y, name = frames.take_target(frame, y)
+        require(len(frame) > 1, "X has 1 sample. Give more rows.")
+        require(domain in (None, *frame.columns), f"`domain` and y are both {domain!r}. Name two columns.")
+        options |= {"task": self._task, "target": frames.unused_heading(name or "target", frame.columns)}
+        options["domain"] = domain or frames.unused_heading("domain", [*frame.columns, options["target"]])
+        about = {"headings": list(frame.columns), "named": named, "has_domain": domain is not None}
+        frame = frame if domain else frame.assign(**{options["domain"]: frames.ONLY_DOMAIN})
+        seed = self.random_state if self.random_state is not None else np.random.randint(2**31)
+        with isolated():
+            data, labels = self._read(frame, y, options)
+            checkpoint = move_data_to_device(fitting.train(model, data, trainer, seed, self.verbose), "cpu")
+            notes = [*data.summary()["problems"], *checkpoint[KEY].pop("remarks")]
+        stored = {name: to_builtins(value) for name, value in self.get_params(deep=False).items()}
+        stored = {name: value for name, value in stored.items() if value != UNSTORED}
+        checkpoint[KEY][ESTIMATOR] = about | {"params": stored, "labels": labels, "notes": notes, "differences": {}}
+        self._take(checkpoint, {name: value for name, value in model.items() if to_builtins(value) == UNSTORED})
+        self._note(frame, data)
+        return self
+
+    def adapt(self, X: Any, y: Any, epochs: int = 30) -> Self:
+        """Add new sites from their own rows, which all train. The known sites' predictions do not change.
+
+        `epochs` is for a numeric `epsilon`, with which new sites take gradient steps.
+        """
+        check_is_fitted(self)
+        require(self._about["has_domain"], "This estimator has no sites to add to. Fit one with `domain`.")
+        require(epochs >= 1, f"`epochs` is {epochs}. Give 1 or more.")
+        frame, named = frames.as_frame(X)
+        frame, y, _ = frames.take_target(frame, y)
+        frame = self._as_in_training(frame, named)
+        options, spec = dict(self._checkpoint["datamodule_hyper_parameters"]), self.module_.spec
+        options |= {name: None for name in ("split", "group", "time") if name in options} | {"ignore": ()}
+        needed = {name_key(spec["domain_column"]), *(column["name"] for column in spec["columns"])}
+        frame = frame[[heading for heading in frame if name_key(heading) in needed]]
+        options["root"] = frame.assign(**{options["target"]: self._as_cells(y)})
+        with isolated():
+            module, data = module_of(self._checkpoint, **self._unstored), TableDataModule(**options)
+            module.adapt(data, epochs)  # on a copy, so that an error leaves this estimator as it was
+            checkpoint = with_weights_of(module, self._checkpoint)
+            checkpoint[KEY][ESTIMATOR] = self._about | {"notes": [*self.notes_, *data.summary()["problems"]]}
+        self._take(checkpoint, self._unstored)
+        self._note(frame, data)
+        return self
+
+    def _note(self, frame: pd.DataFrame, data: TableDataModule) -> None:
+        """Keep how the sites of these rows differ from the centre, and warn of rows that were not used."""
+        if self._has_centre:
+            found = differences.measure(self.module_, self._chunks(frame))
+            self._about["differences"] = self._about["differences"] | found
+        if siteless := int(frame[frames.heading_of(data.hparams["domain"], list(frame), "domain")].isna().sum()):
+            warnings.warn(f"{siteless} rows have no `domain`, and were left out. Name their site.", stacklevel=3)
+
+    # The fitted state
+
+    def _take(self, checkpoint: dict[str, Any], unstored: dict[str, Any]) -> None:
+        """Become the estimator that a checkpoint holds. `unstored` has the module's options that it could not."""
+        with isolated():
+            self.module_ = module_of(checkpoint, **unstored)
+        self._checkpoint, self._unstored = checkpoint, unstored
+        self.domains_, self.notes_ = np.array(self.module_.spec["domains"], dtype=object), self._about["notes"]
+        self.__dict__.pop("feature_names_in_", None)
+        if (headings := self._about["headings"]) is not None:
+            self.n_features_in_ = len(headings)
+            if self._about["named"]:
+                self.feature_names_in_ = np.array(headings, dtype=object)
+
+    @property
+    def _about(self) -> dict[str, Any]:
+        return self._checkpoint[KEY][ESTIMATOR]
+
+    @property
+    def _has_centre(self) -> bool:
+        return self.module_.central is not None and bool(self.module_.central_trained)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != "module_"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "_checkpoint" in state:
+            self._take(self._checkpoint, self._unstored)
+
+    def save(self, path: str | Path) -> None:
+        """Write an ordinary checkpoint, for `cross_learning.load` and for the command. It holds none of the rows."""
+        check_is_fitted(self)
+        with replacing(Path(path).expanduser()) as file:
+            torch.save(self._checkpoint, file)
+
+    @classmethod
+    def load(cls, path: str | Path, **options: Any) -> Self:
+        """Open a saved estimator, or the command's checkpoint of a table. `options` replace the module's."""
+        checkpoint = read_checkpoint(Path(path).expanduser())
+        entry = checkpoint[KEY]
+        spec = entry.get("spec", {})
+        require(
+            "columns" in spec and not spec.get("labels"),
+            f"{path} does not predict one column of a table. Open it with cross_learning.load.",
+        )
+        task, name = ("classification", "Classifier") if spec["classes"] else ("regression", "Regressor")
+        require(task == cls._task, f"{path} holds a model for {task}. Open it with CrossLearning{name}.load.")
+        if ESTIMATOR not in entry:
+            with isolated():
+                about = {"params": fitting.params_of(checkpoint), "labels": None, "notes": [], "differences": {}}
+            entry[ESTIMATOR] = about | {"headings": None, "named": True, "has_domain": True}
+        estimator = cls(**entry[ESTIMATOR]["params"])
+        if options:
+            estimator.model_options = {**(estimator.model_options or {}), **options}
+        estimator._take(checkpoint, options)
+        return estimator
+
+    # Predicting
+
+    def _as_in_training(self, frame: pd.DataFrame, named: bool) -> pd.DataFrame:
+        """The frame under the training table's headings. Named columns may come in any order, and among others."""
+        headings, domain = self._about["headings"], self.module_.spec["domain_column"]
+        if not (named and self._about["named"]):
+            require(headings is not None, "This model was trained on a file. Give a DataFrame with its columns.")
+            require(
+                frame.shape[1] == len(headings),
+                f"X has {frame.shape[1]} features, but {type(self).__name__} is expecting {len(headings)} features as "
+                "input. Give the columns that fit had.",
+            )
+            frame = frame.set_axis(headings, axis=1)
+        if not self._about["has_domain"]:
+            return frame.assign(**{domain: frames.ONLY_DOMAIN})
+        require(name_key(domain) in map(name_key, frame.columns), f"X lacks {domain!r}, the `domain` column. Add it.")
+        return frame
+
+    def _table(self, X: Any) -> pd.DataFrame:
+        check_is_fitted(self)
+        return self._as_in_training(*frames.as_frame(X))
+
+    def _chunks(self, frame: pd.DataFrame) -> Iterator[tuple[Tensor, Tensor]]:
+        """The networks' inputs, and each row's domain or -1."""
+        places = Places(self.module_.spec["domains"])
+        with silenced():
+            for _, names, inputs in read_inputs(frame, self.module_.spec, {}):
+                assert names is not None
+                domains = torch.tensor([places[name] for name in names])
+                if not self._has_centre and (domains < 0).any():
+                    raise UsageError(
+                        f"There is no domain {some(sorted({name for name in names if places[name] < 0}))}, and no "
+                        "central network to serve it. Fit with a finite `epsilon`."
+                    )
+                yield inputs, domains
+
+    @torch.no_grad()
+    def _predict(self, X: Any) -> tuple[Tensor, Tensor]:
+        """Logits or values, and each row's domain or -1."""
+        frame = self._table(X)
+        module, chunks = self.module_, list(self._chunks(frame))
+        outputs = [module.predict_rows(*move_data_to_device(chunk, module.device)).cpu() for chunk in chunks]
+        return torch.cat(outputs), torch.cat([domains for _, domains in chunks])
+
+    # How the sites differ
+
+    def differences(self, X: Any = None) -> pd.DataFrame:
+        """How each site's predictions differ from the central network's on its own rows, the largest first.
+
+        The unit is the target's, or the probability of `class`: the second of two, or else the one that shifts most.
+
+        Args:
+            X: The rows to compare on. By default those given to `fit` and `adapt`.
+
+        Returns:
+            A row for each site, with `rows`; `shift`, the mean difference; `spread`, its standard deviation;
+            `distance`, its root mean square; `feature`, the input that the difference follows most closely; and
+            `slope`, how much it grows with a standard deviation of that input, or with that category.
+        """
+        check_is_fitted(self)
+        require(self._has_centre, "This model has no central network to differ from. Fit with a finite `epsilon`.")
+        found = self._about["differences"]
+        if X is not None:
+            found = differences.measure(self.module_, self._chunks(self._table(X)))
+        require(found or X is not None, "The command's checkpoints hold no differences. Give rows as `X`.")
+        require(found, "`X` has no row of a known site. Give some.")
+        return differences.as_frame(found, self.module_.spec["domain_column"], getattr(self, "_labels", None))
+
+    def plot_differences(self, X: Any = None) -> "Figure":
+        """Draw `differences`: the sites that differ most by name, and with many sites all of them by their size."""
+        frame = self.differences(X)
+        from cross_learning.estimators.plot import plot  # matplotlib is slow to import
+
+        return plot(frame, self._checkpoint["datamodule_hyper_parameters"]["target"])

@@ -1,0 +1,12 @@
+"""Where the presets lie, and the defaults that the command and the estimators share."""
+
+from pathlib import Path
+
+DEFAULT_EPOCHS = 20
+
+
+def presets() -> dict[str, Path]:
+    """The presets by name. They lie inside the package when installed, and beside it in a checkout."""
+    package = Path(__file__).parent
+    folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
