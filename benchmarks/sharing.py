@@ -4,6 +4,7 @@ It is a series of sweeps, so it continues where it stopped.
 """
 
 import argparse
+import itertools
 import json
 from pathlib import Path
 
@@ -25,28 +26,29 @@ TUNING_DRAW = 100
 
 
 def sweep(folder: Path, options: list[str], **more: object) -> Outcome:
-    """Run or continue a sweep of all methods."""
-    more |= {"methods": [*METHODS, "algorithm_1"], "method_options": {"algorithm_1": ALGORITHM_1}}
+    """Run or continue a sweep."""
+    more |= {"method_options": {"algorithm_1": ALGORITHM_1}}
     flags = [part for name, value in more.items() for part in (f"--{name}", json.dumps(value))]
     command(["sweep", *options, *flags, "--output", str(folder), "--trainer.check_val_every_n_epoch", "10"])
     (store := Store(folder)).load()
     return Outcome(store)
 
 
-def cell(data: Path, name: str, preset: str, work: Path, seeds: int, extra: list[str]) -> Outcome:
+def cell(data: Path, name: str, preset: str, work: Path, seeds: int, methods: list[str], extra: list[str]) -> Outcome:
     """Give each method the same learning rates on draws of their own, then sweep epsilon and seeds at the best."""
     train, val = SAMPLES[name]
     options = ["--config", preset, "--data.root", str(data / name)]
     options += ["--data.train_per_class", str(train), "--data.val_per_class", str(val), *extra]
     tuning_options = [*options, "--data.draw", str(TUNING_DRAW)]
-    grid = {"seeds": seeds, "lrs": RATES[preset], "epsilons": TUNING_EPSILONS}
+    tuned = [method for method in methods if method != "auto"]  # which sets its own rate
+    grid = {"methods": tuned, "seeds": seeds, "lrs": RATES[preset], "epsilons": TUNING_EPSILONS}
     tuning = sweep(work / f"{name}_{preset}_rates", tuning_options, **grid)
     rates = {method: [candidate.lr] for method, candidate in tuning.chosen.items()}
-    return sweep(work / f"{name}_{preset}", options, seeds=seeds, lrs=rates)
+    return sweep(work / f"{name}_{preset}", options, methods=methods, seeds=seeds, lrs=rates)
 
 
 def print_tables(cells: dict[str, Outcome]) -> None:
-    """Each method at the setting that validation chose, and functional's lead over the others."""
+    """Each method at the setting that validation chose, and cross-learning's lead over the others."""
 
     def row(title: str, entries: list[str]) -> None:
         print("| " + " | ".join([title, *entries]) + " |")
@@ -59,13 +61,15 @@ def print_tables(cells: dict[str, Outcome]) -> None:
     for method in next(iter(cells.values())).plan.models:
         values = [scores(outcome, method) for outcome in cells.values()]
         row(method, [*(f"{v.mean():.1f} ± {over_seeds(v):.1f}" for v in values), f"{np.mean(values):.1f}"])
-    for other in ("the better extreme", "fine_tuning", "parametric"):
+    ran = {*next(iter(cells.values())).plan.models, "the better extreme"}
+    pairs = itertools.product(("functional", "auto"), ("the better extreme", "fine_tuning", "parametric"))
+    for subject, other in (pair for pair in pairs if ran.issuperset(pair)):
         leads = []
         for outcome in cells.values():
             rival = other if other in METHODS else max(EXTREMES, key=lambda method: scores(outcome, method).mean())
-            leads.append([100 * v[-1] for v in outcome.difference(outcome.chosen["functional"], outcome.chosen[rival])])
+            leads.append([100 * v[-1] for v in outcome.difference(outcome.chosen[subject], outcome.chosen[rival])])
         mean = f"{np.mean(leads, 0)[0]:+.1f}"
-        row(f"functional minus {other}", [*(f"{lead:+.1f} ± {half:.1f}" for lead, half in leads), mean])
+        row(f"{subject} minus {other}", [*(f"{lead:+.1f} ± {half:.1f}" for lead, half in leads), mean])
     for title, outcome in cells.items():
         print(f"\n{title}: {describe_data(outcome)} Failed runs: {len(outcome.unfinished('failed'))}.")
         print("; ".join(map(str, outcome.chosen.values())), f"\nRecommended: {outcome.selected}")
@@ -78,16 +82,18 @@ def main(args: list[str] | None = None) -> None:
     parser.add_argument("work", type=Path, help="receives the sweeps")
     parser.add_argument("--sets", nargs="+", choices=SAMPLES, default=list(SAMPLES))
     parser.add_argument("--presets", nargs="+", choices=RATES, default=list(RATES))
+    parser.add_argument("--methods", nargs="+", default=[*METHODS, "algorithm_1"], help="also auto, for pretrained")
     parser.add_argument("--seeds", type=int, default=5)
     options, extra = parser.parse_known_args(args)
     cells = {
-        f"{name}, {preset}": cell(options.data, name, preset, options.work, options.seeds, extra)
+        f"{name}, {preset}": cell(options.data, name, preset, options.work, options.seeds, options.methods, extra)
         for preset in options.presets
         for name in options.sets
     }
     print_tables(cells)
-    figure = score_against_epsilon({title: (outcome, "functional") for title, outcome in cells.items()})
-    (options.work / "sharing.svg").write_text(figure, encoding="utf-8")
+    if "functional" in options.methods:
+        figure = score_against_epsilon({title: (outcome, "functional") for title, outcome in cells.items()})
+        (options.work / "sharing.svg").write_text(figure, encoding="utf-8")
 
 
 if __name__ == "__main__":

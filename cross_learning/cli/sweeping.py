@@ -70,7 +70,9 @@ def _plan(settings: Settings) -> Plan:
         plan.lrs[name] = _for_method(settings, "lrs", name, list(models)) or [float(section["init_args"]["lr"])]
         if takes_epsilon(section):
             plan.epsilons[name] = _for_method(settings, "epsilons", name, list(models))
-        instantiate(plan.model(Candidate(name, 1.0 if name in plan.epsilons else None, 1.0)))  # fail before any run
+        model = instantiate(plan.model(Candidate(name, 1.0 if name in plan.epsilons else None, 1.0)))  # may refuse
+        if model.method.lr:  # it sets its own, so further rates would repeat the same run
+            plan.lrs[name] = [model.method.lr]
     return plan
 
 

@@ -30,6 +30,7 @@ from cross_learning.training.leaks import SeenSamples
 from cross_learning.training.lightning_internals import trainer_of
 from cross_learning.training.optimization import Optimization
 
+_DEFAULT_LR = 1e-3
 _STILL_POOLED = "Training stopped within the warm start, so this is consensus. Train on, or lower `warm_start`."
 
 
@@ -68,7 +69,7 @@ class DomainModule(DomainNetworks, StoredModule):
     def __init__(
         self,
         optimizer: Factory = "adamw",
-        lr: float = 1e-3,
+        lr: float = _DEFAULT_LR,
         weight_decay: float = 0.05,
         scheduler: Factory = "cosine",
         clip: float | None = None,
@@ -151,7 +152,7 @@ class DomainModule(DomainNetworks, StoredModule):
     # Training
 
     def configure_optimizers(self) -> Optimizer:
-        return self.optimization.make_optimizer(self.networks(), self.trainer)
+        return self.optimization.make_optimizer(self.networks(), self.trainer, self.method.lr)
 
     def on_fit_start(self) -> None:
         self.seen.start_training(self._data, inherited=bool(self._start_from))
@@ -305,7 +306,10 @@ class DomainModule(DomainNetworks, StoredModule):
             return [f"Warning: training ended little better than guessing, after doing well. {self.method.remedy()}"]
         if self.pooled and self.tasks is not None:
             return [_STILL_POOLED]
-        return self.method.remarks(self.history) if self.method_acts else []
+        remarks = self.method.remarks(self.history) if self.method_acts else []
+        if self.method.lr and self.hparams["lr"] not in (self.method.lr, _DEFAULT_LR):
+            remarks.append(f"Note: this method sets its own learning rate, so `lr` {self.hparams['lr']} was not used.")
+        return remarks
 
     # Scoring
 

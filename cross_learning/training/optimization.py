@@ -69,9 +69,9 @@ class Optimization:
         self._optimizer, self._scheduler, self.clip, self.accumulate = optimizer, scheduler, clip, accumulate
         self._offered: dict[str, Any] = {"lr": float(lr), "weight_decay": float(weight_decay)}
 
-    def make_optimizer(self, networks: Iterable[nn.Module], trainer: Trainer) -> Optimizer:
-        """A weight decay among the optimizer's init_args wins over the module's."""
-        make, offered = resolve(self._optimizer, "optimizer", OPTIMIZERS), dict(self._offered)
+    def make_optimizer(self, networks: Iterable[nn.Module], trainer: Trainer, lr: float | None) -> Optimizer:
+        """A weight decay among the optimizer's init_args wins over the module's, and so does a method's `lr`."""
+        make, offered = resolve(self._optimizer, "optimizer", OPTIMIZERS), self._offered | ({"lr": lr} if lr else {})
         require("lr" not in getattr(make, "keywords", ()), "The optimizer's init_args hold lr. Give it as `lr`.")
         # A fused optimizer unscales fp16 gradients itself, which is too late for clipping.
         may_fuse = self.clip is None or getattr(trainer.precision_plugin, "scaler", None) is None

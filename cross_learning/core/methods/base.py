@@ -105,6 +105,8 @@ class Method(Part):
     """If set, the distance between f_t(x) and g(x) is measured and logged for each domain."""
     weighting: str | None = None
     """domain or sample, if the method depends on it."""
+    lr: float | None = None
+    """The learning rate in place of the module's, if the method sets its own."""
     weights: Any = None
     """An `nn.Module` of the method's own, if `setup` makes one. It is trained, and stored until the run is finished."""
     selects_epoch = False

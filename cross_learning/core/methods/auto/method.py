@@ -45,15 +45,19 @@ class Auto(Method):
     Args:
         epsilon: One value for all members in place of their own: 0 pools all domains, and inf lifts the constraint.
         patience: Stop after this many epochs in which no useful member has improved on validation.
+        lr: Scales all step sizes. By default 0.001, or 0.0003 on a backbone's features. The module's `lr` is not
+            used, since it is usually set for another network.
     """
 
     task_networks, weighting, selects_epoch = "adapters", "sample", True
+    lr = 1e-3
     weights: Learner
 
-    def __init__(self, epsilon: float | None = None, patience: int = 12) -> None:
+    def __init__(self, epsilon: float | None = None, patience: int = 12, lr: float | None = None) -> None:
         require(epsilon is None or epsilon >= 0, f"`epsilon` is {epsilon}. Give 0, a positive number, or inf.")
+        require(lr is None or 0 < lr < math.inf, f"The method's lr is {lr}. Give a positive number.")
         self.epsilons = [own if epsilon is None else float(epsilon) for own, _ in MEMBERS]
-        self.patience, self.findings = patience, dict[str, Any]()
+        self.patience, self._given_lr, self.findings = patience, lr, dict[str, Any]()
         self._epochs, self._improved_at, self._records = 0, 0, torch.full((len(MEMBERS),), math.inf)
 
     def network(self, option: Factory | None) -> Factory:
@@ -76,6 +80,7 @@ class Auto(Method):
         adapters, target = self.model.tasks, self.model.target
         assert isinstance(adapters, TableAdapters)
         adapters.hold = Hold(self.epsilons, adapters.central.num_features, adapters.central.unit)
+        self.lr = self._given_lr or (1e-3 if self.model.backbone is None else 3e-4)
         self.served = Members(adapters)
         self.served.central.mix_weights.copy_(self._first_votes() / self._first_votes().sum())
         self.weights = Learner(self.served)
