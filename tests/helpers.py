@@ -5,6 +5,7 @@ import zlib
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import torch
 from lightning.pytorch import Trainer
 from PIL import Image
@@ -96,6 +97,15 @@ def write_table(path, rows=90, delimiter=",", **text_options):
     text = "".join(delimiter.join(map(str, line)) + "\n" for line in lines)
     path.write_text(text, **{"encoding": "utf-8"} | text_options)
     return path
+
+
+def site_frame(rows=150, sites=("north", "far south", "Zürich"), seed=0):
+    """Like `write_table`. Each site's prices are 10 above those of the one before."""
+    rng, places = np.random.default_rng(seed), np.arange(rows) % len(sites)
+    size, colour = rng.normal(50, 10, rows).round(2), rng.choice(["red", "light green", "café"], rows)
+    price = (100 + 3 * size + 20 * (colour == "red") + 10 * places + rng.normal(0, 3, rows)).round(2)
+    columns = {"site": np.array(sites)[places], "size": size, "colour": colour, "price": price}
+    return pd.DataFrame(columns | {"grade": np.where(price > 270, "high", "low")})
 
 
 def label_sets(sizes=(30, 20, 16)):

@@ -11,10 +11,10 @@ from pathlib import Path
 from threadpoolctl import threadpool_limits
 
 from benchmarks import sites
-from benchmarks.sites import new_sites, ours, published, speed, table
+from benchmarks.sites import calibration, new_sites, ours, published, speed, table
 from benchmarks.sites.files import Job, read_results
 
-PARTS = {"table": table, "published": published, "new_sites": new_sites, "speed": speed}
+PARTS = {"table": table, "published": published, "new_sites": new_sites, "speed": speed, "calibration": calibration}
 
 
 def shard(text: str) -> tuple[int, int]:

@@ -82,8 +82,8 @@ class Run:
     def test(self) -> float:
         return _command(self._log, "test", "--ckpt_path", self.checkpoint)
 
-    def predict(self, case: Case, rows: pd.DataFrame) -> tuple[np.ndarray, float]:
-        """Predictions as `Case.losses` takes them, and the CPU seconds."""
+    def predicted(self, rows: pd.DataFrame) -> tuple[pd.DataFrame, float]:
+        """The table that `predict` writes, and the CPU seconds."""
         inputs = self._table(rows.drop(columns=["target", "split"]), "inputs")
         output = self.folder / f"{self.name}-predictions.csv"
         seconds = _command(
@@ -94,11 +94,16 @@ class Run:
         table = pd.read_csv(output)
         if len(table) != len(rows):
             raise ValueError(f"{output} has {len(table)} rows for {len(rows)} inputs.")
+        return table, seconds
+
+    def predict(self, case: Case, rows: pd.DataFrame) -> tuple[np.ndarray, float]:
+        """Predictions as `Case.losses` takes them, and the CPU seconds."""
+        table, seconds = self.predicted(rows)
         if not case.classes:
             return (table["label"].to_numpy(float) - case.mean) / case.scale, seconds
         probabilities = table.reindex(columns=[f"probability/{name}" for name in case.classes], fill_value=0.0)
         if not np.allclose(probabilities.sum(axis=1), 1, atol=1e-3):
-            raise ValueError(f"The probabilities of the classes {case.classes} in {output} do not add up to 1.")
+            raise ValueError(f"The probabilities of the classes {case.classes} in {self.folder} do not add up to 1.")
         return probabilities.to_numpy(float), seconds
 
     def predict_held_out(self, case: Case) -> tuple[np.ndarray, np.ndarray, float]:

@@ -6,6 +6,8 @@ An interval is the prediction plus or minus a half-width, which is a product of 
 - The domain's own validation errors, shrunk towards the other domains'.
 - The prediction, where errors grow or shrink with it, as with prices.
 - The 90% quantile of the validation errors over those three, each row scaled without its own error.
+
+That takes new rows to be like the validation rows. With a split by time they are later still, which `_drift` allows for.
 """
 
 import math
@@ -23,7 +25,7 @@ NO_INTERVALS = (
     f"This model has no intervals: it had fewer than {LEAST_ROWS} validation rows, or an earlier release trained it. "
     "Fit again, with more rows or a higher `val_fraction`."
 )
-_HALFWAY_ROWS = 3  # the training rows with which a domain's squared error is half way down to the floor
+_HALFWAY_ROWS, _MOST_HALFWAY_ROWS = 3, 4  # where the domains differ by as much as the noise, and at most
 _CHOICES = 4  # about how many numbers validation has chosen (epochs, the mix), which makes its errors look small
 _PRIOR_ROWS = (4, 8, 16, 32, 64, 1e9)  # how many of a domain's own errors weigh as much as all other domains'
 _SLOPES = np.linspace(-2, 2, 41)
@@ -37,6 +39,7 @@ class Intervals:
         widths: For the domains that the model had when it was calibrated.
         central_width: For a row that the central network serves.
         floor_width: What a domain that is added later tends to as its rows grow.
+        halfway_rows: The rows with which such a domain's squared width is half way from the central one to that.
         span: The predictions between which the width changes. Outside it stays level.
         slope: The logarithm of the width at the span's upper end over that at its middle.
     """
@@ -44,6 +47,7 @@ class Intervals:
     widths: dict[str, float]
     central_width: float
     floor_width: float
+    halfway_rows: float
     span: tuple[float, float]
     slope: float
 
@@ -51,7 +55,7 @@ class Intervals:
         """A domain's half-width. For one that was added later, it follows from its number of training rows."""
         if domain in self.widths:
             return self.widths[domain]
-        share = _HALFWAY_ROWS / (_HALFWAY_ROWS + rows)
+        share = self.halfway_rows / (self.halfway_rows + rows)
         return math.sqrt(share * self.central_width**2 + (1 - share) * self.floor_width**2)
 
 
@@ -79,13 +83,14 @@ def _place_in(span: tuple[float, float], values: Tensor) -> Tensor:
     return ((values - (low + high) / 2) / ((high - low) / 2 or 1.0)).clamp(-1, 1)
 
 
-def calibrate(rows: Mapping[str, Tensor], names: Sequence[str], counts: Sequence[int]) -> Intervals | None:
+def calibrate(rows: Mapping[str, Tensor], names: Sequence[str], counts: Sequence[int], drawn: bool) -> Intervals | None:
     """Calibrate on validation rows, or return None if they are too few.
 
     Args:
         rows: Each row's "targets", "domains", and its "predictions" and "central" predictions.
         names: The domains.
         counts: Each domain's training rows.
+        drawn: Whether the validation rows were drawn by lot, so that nothing can have drifted.
     """
     if not rows or len(rows["domains"]) < LEAST_ROWS or not all(values.isfinite().all() for values in rows.values()):
         return None
@@ -98,20 +103,24 @@ def calibrate(rows: Mapping[str, Tensor], names: Sequence[str], counts: Sequence
     central_errors = ((targets - central).abs() / (slope * _place_in((low, high), central)).exp()).numpy()
 
     # The squared error at n rows is floor + excess * share(n). That is the central network's at n = 0.
-    shares = _HALFWAY_ROWS / (_HALFWAY_ROWS + np.asarray(counts))
-    typical, at_zero, share = _quantile(errors) ** 2, _quantile(central_errors) ** 2, shares[domains].mean()
+    typical, at_zero = _quantile(errors) ** 2, _quantile(central_errors) ** 2
+    halfway = min(_HALFWAY_ROWS * math.sqrt(typical / max(at_zero - typical, typical / 100)), _MOST_HALFWAY_ROWS)
+    shares = halfway / (halfway + np.asarray(counts))
+    share = min(shares[domains].mean(), 0.99)
     floor = float(np.clip((typical - share * at_zero) / (1 - share), typical / 2, typical))
     sizes = np.sqrt(floor + max(at_zero - floor, 0) * shares)
     factors, left_out = _domain_factors(errors / sizes[domains], domains, len(counts))
     optimism = math.sqrt(1 + 2 * _CHOICES / len(errors))
-    widths = optimism * _quantile(errors / sizes[domains] / left_out) * sizes * factors
+    drift = 1.0 if drawn else _drift(errors * (targets - own).sign().numpy(), domains, np.asarray(counts))
+    widths = optimism * drift * _quantile(errors / sizes[domains] / left_out) * sizes * factors
     # The centre was fitted to these very domains, so a new one lies further from it: much further if they are few.
     trained = max(np.count_nonzero(counts), 2)
     unseen = floor + max(at_zero - floor, 0) * (trained + 1) / (trained - 1)
     return Intervals(
         dict(zip(names, widths.tolist(), strict=True)),
-        optimism * math.sqrt(max(unseen, typical)),
-        optimism * math.sqrt(floor),
+        optimism * math.sqrt(max(unseen, typical * drift**2)),
+        optimism * drift * math.sqrt(floor),
+        halfway,
         (low, high),
         slope,
     )
@@ -120,6 +129,25 @@ def calibrate(rows: Mapping[str, Tensor], names: Sequence[str], counts: Sequence
 def _quantile(errors: np.ndarray) -> float:
     """The error that a new one stays within with a probability of at least COVERAGE."""
     return float(np.sort(errors)[math.ceil(COVERAGE * (len(errors) + 1) - 1e-9) - 1])
+
+
+def _drift(errors: np.ndarray, domains: np.ndarray, counts: np.ndarray) -> float:
+    """By how much the errors will grow if each domain drifts as far again as it did from training to validation.
+
+    Drift shows as a bias that a domain's validation rows share, beyond what chance gives those and its training rows.
+    In a small domain, a bias is more likely due to its few training rows.
+    """
+    limit, rows = 3 * _quantile(np.abs(errors)), np.bincount(domains, minlength=len(counts))
+    seen = (rows >= 3) & (counts >= 10)
+    errors, domains = errors.clip(-limit, limit)[seen[domains]], domains[seen[domains]]
+    if len(errors) - seen.sum() < LEAST_ROWS:
+        return 1.0
+    means = np.bincount(domains, errors, len(counts)) / rows.clip(1)
+    noise = np.sum((errors - means[domains]) ** 2) / (len(errors) - seen.sum())
+    by_chance, weights = noise * (1 / rows[seen] + 1 / counts[seen]), rows[seen] / len(errors)
+    margin = 2 * math.sqrt(2 * np.sum((weights * by_chance) ** 2))  # two standard errors
+    shared = max(np.sum(weights * (means[seen] ** 2 - by_chance)) - margin, 0)
+    return math.sqrt(1 + 3 * shared / (np.mean(errors**2) or 1))
 
 
 def _slope(errors: np.ndarray, places: np.ndarray) -> float:

@@ -30,6 +30,11 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
+def _notes_on(data: TableDataModule) -> list[str]:
+    """The reader's notes. An estimator is meant to have no test rows."""
+    return [note for note in data.summary()["problems"] if not note.startswith("There is no test sample")]
+
+
 class TableEstimator(BaseEstimator, abc.ABC):
     """A model for each site of a table, held near a central one that also serves unknown sites.
 
@@ -104,7 +109,7 @@ class TableEstimator(BaseEstimator, abc.ABC):
         with isolated():
             data, labels = self._read(frame, y, options)
             checkpoint = move_data_to_device(fitting.train(model, data, trainer, seed, self.verbose), "cpu")
-            notes = [*data.summary()["problems"], *checkpoint[KEY].pop("remarks")]
+            notes = [*_notes_on(data), *checkpoint[KEY].pop("remarks")]
         stored = {name: to_builtins(value) for name, value in self.get_params(deep=False).items()}
         stored = {name: value for name, value in stored.items() if value != UNSTORED}
         checkpoint[KEY][ESTIMATOR] = about | {"params": stored, "labels": labels, "notes": notes, "differences": {}}
@@ -132,7 +137,7 @@ class TableEstimator(BaseEstimator, abc.ABC):
             module, data = module_of(self._checkpoint, **self._unstored), TableDataModule(**options)
             module.adapt(data, epochs)  # on a copy, so that an error leaves this estimator as it was
             checkpoint = with_weights_of(module, self._checkpoint)
-            checkpoint[KEY][ESTIMATOR] = self._about | {"notes": [*self.notes_, *data.summary()["problems"]]}
+            checkpoint[KEY][ESTIMATOR] = self._about | {"notes": [*self.notes_, *_notes_on(data)]}
         self._take(checkpoint, self._unstored)
         self._note(frame, data)
         return self

@@ -30,7 +30,8 @@ def refresh(model: "DomainModule", data: Any) -> None:
         validates = data is not None and model.trainer.limit_val_batches != 0
         rows = epoch_over(model, data).collect("val", values_of) if validates else {}
     names, counts, earlier = model.spec["domains"], model.spec["counts"], model.intervals
-    model.intervals, model.calibrated_at = calibrate(rows, names, counts), model.position
+    drawn = not any(getattr(data, "hparams", {}).get(option) for option in ("time", "split"))
+    model.intervals, model.calibrated_at = calibrate(rows, names, counts, drawn), model.position
     if earlier is not None and model.shared_is_fixed:  # the centre and the domains without rows have not moved
         trained = {name for name, count in zip(names, counts, strict=True) if count}
         widths = {name: width for name, width in earlier.widths.items() if name not in trained}

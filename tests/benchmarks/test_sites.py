@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from benchmarks.sites import new_sites, published, speed, table
+from benchmarks.sites import calibration, new_sites, published, speed, table
 from benchmarks.sites.__main__ import jobs, main, parse
 from benchmarks.sites.case import Case
 from benchmarks.sites.files import read_results
@@ -123,6 +123,12 @@ def test_a_row_tested_in_every_split_counts_once():
     assert once.interval[0] < once.value == pytest.approx(losses[0].mean() / losses[1].mean())
     assert ratio("set", [pair] * 3).interval == pytest.approx(once.interval)
     assert ratio("set", [(pair[0], pair[0])]).interval == pytest.approx((1, 1))
+
+
+def test_calibration_scores():
+    labels, sure = np.tile([0, 0, 0, 1], 10), np.tile([0.5, 0.5], (40, 1))
+    assert calibration.calibration_of(sure, labels) == pytest.approx({"ece": 0.25, "brier": 0.5})
+    assert calibration.calibration_of(np.tile([0.75, 0.2, 0.05], (40, 1)), labels)["ece"] == pytest.approx(0)
 
 
 def test_shards_divide_the_work():

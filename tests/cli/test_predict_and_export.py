@@ -117,3 +117,26 @@ def test_exported_networks_match_in_a_process_without_the_package(tree, cli, no_
     for name, (classes, outputs) in json.loads(result.stdout).items():
         assert classes == expected[name][0]
         np.testing.assert_allclose(outputs, [expected[name][1]] * 2, rtol=1e-4, atol=1e-4)
+
+
+def test_every_checkpoint_has_the_intervals_of_its_own_weights(cli):
+    write_table(Path("t.csv"))
+    options = f"{TABLE} --data.val_fraction 0.3 --model FineTuning --model.warm_start 0 --model.scheduler constant"
+    cli(f"fit {options} --trainer.max_epochs 1 --name early")
+    cli("fit --ckpt_path runs/early/checkpoints/last.ckpt --trainer.max_epochs 2 --name resumed")
+    cli(f"fit {options}")
+    early, resumed = (cross_learning.load(f"runs/{name}/checkpoints/last.ckpt") for name in ("early", "resumed"))
+    assert early.intervals != resumed.intervals == model().intervals
+
+
+def test_columns_are_kept_as_typed_after_empty_intervals(cli, refused):
+    write_table(Path("t.csv"))
+    cli(f"fit {TABLE} --data.val_fraction 0")
+    Path("new.csv").write_text('ID,size,colour,site,label\n007,40.50,red,south,=1+1\n1e3,,red,north,"a, b"\n')
+    assert "lower and upper are empty" in cli(f"predict {CKPT} --inputs new.csv --keep [ID,size,label]").out
+    assert list(predictions()[0])[3:] == ["probability", "lower", "upper", "ID", "size", "input/label"]
+    assert [list(row.values())[4:] for row in predictions()] == [
+        ["", "", "007", "40.50", "'=1+1"],
+        ["", "", "1e3", "", "a, b"],
+    ]
+    assert "'name'" in refused(f"predict {CKPT} --inputs new.csv --keep name")

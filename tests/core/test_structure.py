@@ -39,6 +39,8 @@ def imports_of(folder):
         ("cross_learning/training", ("datamodules", "cross_learning.structured", *ABOVE_TRAINING)),
         ("cross_learning/structured", ("datamodules", *ABOVE_TRAINING)),
         ("cross_learning/sweep", ("datamodules", "cross_learning.cli")),
+        ("cross_learning/estimators", ("cross_learning.cli", "cross_learning.sweep", "cross_learning.export")),
+        ("cross_learning/export", ("cross_learning.training", *ABOVE_TRAINING)),
     ],
 )
 def test_imports_go_one_way(folder, forbidden):

@@ -15,7 +15,8 @@ _LEAST_STACKED = 8
 _MOST_PADDING = 4
 
 
-def _is_mlp(network: nn.Module) -> bool:
+def is_mlp(network: nn.Module) -> bool:
+    """Whether a network flattens its input, and then has only linear layers and functions of single values."""
     if type(network) is not nn.Sequential or type(network[0]) is not nn.Flatten:
         return False
     linear = [layer for layer in network[1:] if type(layer) not in _ELEMENTWISE]
@@ -42,7 +43,7 @@ class Stacked(TaskNetworks):
 
     def __init__(self, network: nn.Module, count: int, example: Any = None) -> None:
         super().__init__()
-        require(_is_mlp(network), "Only a plain MLP can be stacked. Leave `task_networks` out.")
+        require(is_mlp(network), "Only a plain MLP can be stacked. Leave `task_networks` out.")
         layers, self._count = cast(nn.Sequential, network)[1:], count
         self.layers = nn.Sequential(
             *(_StackedLinear(layer, count) if type(layer) is nn.Linear else copy.deepcopy(layer) for layer in layers)
@@ -52,7 +53,7 @@ class Stacked(TaskNetworks):
     def suits(network: nn.Module, counts: Sequence[int]) -> bool:
         """Whether a network can be stacked, and domains of these sizes are enough and even enough to gain by it."""
         even = min(counts) > 0 and max(counts) * len(counts) <= _MOST_PADDING * sum(counts)
-        return _is_mlp(network) and len(counts) >= _LEAST_STACKED and even
+        return is_mlp(network) and len(counts) >= _LEAST_STACKED and even
 
     def forward(self, inputs: Tensor, domains: Tensor, sizes: list[int]) -> Tensor:
         inputs, most = inputs.flatten(1), max(sizes)

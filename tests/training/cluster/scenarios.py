@@ -77,6 +77,13 @@ def deterministic(name, ranks):
     return model.state_dict(), scores, [i for part in fit.predict(model, data) for i in part["indices"].tolist()]
 
 
+def intervals(ranks):
+    """The half-widths of a regression, whose 23 validation rows do not divide among the ranks."""
+    model, data = new_model("functional"), datamodule(tensors((53, 22, 2), None), val_fraction=0.3, batch_size=11)
+    trainer(2, precision="64-true", **job(ranks)).fit(model, data)
+    return model.bounds().widths.tolist()
+
+
 def noisy(name, ranks, folder, stops):
     """With dropout, BatchNorm, augmentation and workers, stopped and resumed at each of `stops`."""
     statuses = []
@@ -90,6 +97,7 @@ def noisy(name, ranks, folder, stops):
 
 def main(ranks):
     results = {name: deterministic(name, ranks) for name in MODELS}
+    results["intervals"] = intervals(ranks)
     for name in ("functional", "parametric", "fine_tuning"):
         results[f"{name} whole"] = noisy(name, ranks, f"{name}_whole", [])
         results[f"{name} resumed"] = noisy(name, ranks, f"{name}_resumed", [(0, 5), (1, 2)])

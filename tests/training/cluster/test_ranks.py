@@ -44,6 +44,10 @@ def test_a_signal_to_one_rank_stops_all_and_the_resumed_run_is_bit_identical(job
         assert_same_state(state, job[1][0][f"{name} whole"][0])
 
 
+def test_intervals_are_those_of_one_process(job):
+    assert [results["intervals"] for results in job[1]] == [pytest.approx(scenarios.intervals(1))] * len(job[1])
+
+
 def test_one_process_resumes_an_epoch_that_several_began(job):
     model = scenarios.new_model("functional")
     assert torch.load(job[0] / "half/checkpoints/last.ckpt")["cross_learning"]["position"] == (1, 2)

@@ -1,0 +1,77 @@
+"""The table reader's encoding of raw columns as ONNX nodes, and the look-up of domains by name."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from onnx import TensorProto
+
+from cross_learning.export import text
+from cross_learning.export.graph import Graph
+
+Column = Mapping[str, Any]
+_EMPTY_DATES = ("", "nat")
+
+
+def _by_folded(places: Mapping[str, int]) -> dict[str, int]:
+    """The places under their folded names, without names that fold alike and mean different places."""
+    pairs = {(text.folded(name), place) for name, place in places.items()}
+    counts = Counter(name for name, _ in pairs)
+    return {name: place for name, place in sorted(pairs) if counts[name] == 1}
+
+
+def _category_places(column: Column) -> dict[str, int]:
+    """The place of each category, and of each spelling of one. A missing cell that training never had gets -1."""
+    places = {category: place for place, category in enumerate(column["categories"])}
+    places |= {typed: places[category] for typed, category in column["spellings"].items() if category in places}
+    return places | dict.fromkeys(column["missing"], places.get("", -1))
+
+
+def places_of(graph: Graph, tables: Mapping[str, Mapping[str, int]]) -> dict[str, str]:
+    """For each input of text, each row's place in that input's table, or -1. An exact spelling goes first."""
+    loose = {name: _by_folded(places) for name, places in tables.items()}
+    together = text.fold(graph, graph("Concat", *tables, axis=0), (key for keys in loose.values() for key in keys))
+    together, found = graph("Reshape", together, [len(tables), -1]), {}
+    for i, (name, places) in enumerate(tables.items()):
+        exact, close = graph.look_up(name, places), graph.look_up(graph("Gather", together, i), loose[name])
+        found[name] = graph("Where", graph("Less", exact, 0), close, exact)
+    return found
+
+
+def _number(graph: Graph, values: str, column: Column) -> str:
+    missing = graph("Or", graph("IsNaN", values), graph("IsInf", values))
+    for marker in column["missing_numbers"]:
+        missing = graph("Or", missing, graph("Equal", values, float(marker)))
+    if column["limits"] is not None:
+        beyond = [graph(test, values, float(end)) for test, end in zip(("Less", "Greater"), column["limits"], strict=True)]
+        for outside, end in zip(beyond, column["range"], strict=True):
+            values = graph("Where", outside, float(end), values)
+    return graph("Unsqueeze", graph("Where", missing, float(column["mean"]), values), [1])
+
+
+def _date(graph: Graph, texts: str, column: Column) -> list[str]:
+    """Text that is neither a date nor missing gives NaN, so that the row has no prediction in place of a wrong one."""
+    days = text.days_of(graph, texts)
+    missing, parts = graph.among(text.fold(graph, texts, []), [*_EMPTY_DATES, *column["missing"]]), []
+    for part in column["parts"]:
+        values = days
+        if part["period"] is not None:
+            turns = graph("Add", graph("Div", days, float(part["period"])), 0.25 if part["wave"] == "cos" else 0.0)
+            values = graph("Sin", graph("Mul", graph("Sub", turns, graph("Floor", turns)), 2 * math.pi))
+        parts.append(graph("Unsqueeze", graph("Where", missing, float(part["mean"]), values), [1]))
+    return parts
+
+
+def encode(graph: Graph, columns: Sequence[Column], domain: str, domains: Sequence[str]) -> tuple[str, str]:
+    """The networks' inputs and each row's domain, from an input for each column's heading and one for the domain."""
+    tables = {column["heading"]: _category_places(column) for column in columns if column["kind"] == "category"}
+    places = places_of(graph, tables | {domain: {name: place for place, name in enumerate(domains)}})
+    parts = []
+    for column in columns:
+        if (name := column["heading"]) in tables:
+            parts.append(graph("Equal", graph("Unsqueeze", places[name], [1]), np.arange(len(column["categories"]))))
+        else:
+            parts += _date(graph, name, column) if column["kind"] == "date" else [_number(graph, name, column)]
+    return graph("Concat", *(graph("Cast", part, to=TensorProto.FLOAT) for part in parts), axis=1), places[domain]

@@ -1,0 +1,182 @@
+"""The estimators beside the command, and as scikit-learn uses them."""
+
+import logging
+import os
+import pickle
+import random
+import signal
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from lightning.pytorch import Callback
+from matplotlib import pyplot
+from sklearn.base import clone
+from sklearn.compose import make_column_transformer
+from sklearn.model_selection import GridSearchCV, GroupKFold, cross_val_score
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.utils.estimator_checks import check_estimator
+from torch import nn
+
+import cross_learning
+from cross_learning import CrossLearningClassifier, CrossLearningRegressor, UsageError
+from tests.helpers import assert_same_state, saved_state, site_frame
+
+ROWS = site_frame()
+X, PRICE = ROWS[["site", "size", "colour"]], ROWS["price"]
+CKPT = "runs/version_0/checkpoints/last.ckpt"
+
+
+@pytest.fixture(scope="module")
+def fitted():
+    return CrossLearningRegressor("site", max_epochs=15).fit(X, PRICE)
+
+
+@pytest.mark.parametrize(
+    ("kind", "target", "epsilon"), [(CrossLearningClassifier, "grade", "auto"), (CrossLearningRegressor, "price", 0.1)]
+)
+def test_the_command_trains_the_same_model_and_its_checkpoint_opens_as_an_estimator(kind, target, epsilon, cli):
+    ROWS[[*X, target]].to_csv("t.csv", index=False)
+    cli(
+        f"fit --data.root t.csv --data.domain site --data.target {target} --data.test_fraction 0 "
+        f"--trainer.max_epochs 4 {'' if epsilon == 'auto' else f'--model.epsilon {epsilon}'}"
+    )
+    model = kind("site", epsilon=epsilon, max_epochs=4).fit(X.iloc[::-1], ROWS[target].iloc[::-1])
+    model.save("own.ckpt")
+    assert_same_state(saved_state("own.ckpt"), saved_state(CKPT))
+    assert isinstance(cross_learning.load(CKPT), cross_learning.FunctionalCrossLearning)
+    opened = kind.load(CKPT)
+    assert opened.module_.intervals == model.module_.intervals
+    for other in (opened, clone(opened).fit(X, ROWS[target])):
+        np.testing.assert_array_equal(other.predict(X), model.predict(X))
+    pd.testing.assert_frame_equal(opened.differences(X), model.differences(), atol=1e-4)
+    with pytest.raises(UsageError, match=f"{kind.__name__}.load"):
+        ({CrossLearningClassifier, CrossLearningRegressor} - {kind}).pop().load(CKPT)
+
+
+def test_the_command_uses_a_saved_estimator(fitted, cli):
+    fitted.save("m.ckpt")
+    site_frame(30, seed=1).drop(columns="grade").to_csv("more.csv", index=False)
+    cli("predict --ckpt_path m.ckpt --inputs more.csv")
+    more, written = pd.read_csv("more.csv"), pd.read_csv("predictions.csv")
+    np.testing.assert_allclose(written["label"], cross_learning.load("m.ckpt").predict(more), rtol=1e-6)
+    np.testing.assert_allclose(written[["lower", "upper"]], fitted.predict_interval(more), rtol=1e-6)
+    assert "all 30 are scored" in cli("test --ckpt_path m.ckpt --data.root more.csv").out
+    (new := more.assign(site="east")).to_csv("new.csv", index=False)
+    cli("adapt --ckpt_path m.ckpt --data.root new.csv --name grown")
+    grown, own = cross_learning.load("runs/grown/checkpoints/last.ckpt"), pickle.loads(pickle.dumps(fitted))
+    np.testing.assert_array_equal(grown.predict_interval(new), own.adapt(new, "price").predict_interval(new))
+
+
+def test_adapting_keeps_the_known_sites_and_narrows_a_new_ones_interval(fitted):
+    model, new = pickle.loads(pickle.dumps(fitted)), site_frame(40, ["east"], seed=1)
+    new["price"] += 40
+    unknown = model.predict_interval(new)
+    np.testing.assert_array_equal(model.predict(new.assign(site=None)), model.predict(new))
+    model.adapt(new[:20], new["price"][:20])
+    assert (np.diff(model.predict_interval(new)).mean() < np.diff(unknown).mean()) and "east" in model.domains_
+    assert model.score(new[20:], new["price"][20:]) > max(0.8, fitted.score(new[20:], new["price"][20:]))
+    np.testing.assert_allclose(model.predict_interval(X), fitted.predict_interval(X), rtol=1e-6)
+    assert model.differences().index[0] == "east"
+    with pytest.raises(UsageError, match="already has"):
+        model.adapt(X, PRICE)
+
+
+@pytest.mark.parametrize(
+    "labels", [[False, True], [10, 2], [-1.0, 1.0], ["a", "A"], ["NA", "EU"], ["01", "02"], ["10", "9"], ["1,5", "2,5"]]
+)
+def test_labels_come_back_as_they_were_given(labels):
+    y = np.array(labels)[(ROWS["size"] > 50).astype(int)]
+    CrossLearningClassifier("site", max_epochs=2).fit(X, y).save("m.ckpt")
+    model = cross_learning.load("m.ckpt")
+    assert model.classes_.tolist() == sorted(labels) and model.predict(X).dtype == y.dtype and model.score(X, y) > 0.7
+
+
+def test_arrays_and_frames_give_the_same_model():
+    array = np.c_[np.arange(150) % 3, ROWS["size"]]
+    array[::10, 1] = np.nan
+    frame = pd.DataFrame({"site": np.arange(150) % 3, "size": array[:, 1]}, index=np.arange(150) % 7)
+    first = CrossLearningRegressor(0, max_epochs=2).fit(array, PRICE.tolist())
+    second = CrossLearningRegressor("site", max_epochs=2).fit(frame, PRICE)
+    assert first.domains_.tolist() == ["0", "1", "2"]
+    for rows in (array, array.tolist(), frame[["size", "site"]].assign(other="x"), frame.astype(float)):
+        np.testing.assert_allclose(second.predict(rows), first.predict(array), rtol=1e-6)
+
+
+def test_a_search_over_a_pipeline_and_folds_of_unknown_sites():
+    scale = make_column_transformer((StandardScaler(), ["size"]), remainder="passthrough", verbose_feature_names_out=False)
+    pipeline = make_pipeline(scale.set_output(transform="pandas"), CrossLearningRegressor("site", max_epochs=4))
+    search = GridSearchCV(pipeline, {"crosslearningregressor__epsilon": ["auto", 0]}, cv=2, error_score="raise")
+    assert search.fit(X, PRICE).best_score_ > 0.5
+    assert cross_val_score(pipeline, X, PRICE, groups=X["site"], cv=GroupKFold(2), error_score="raise").min() > 0
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.SkipTestWarning")
+@pytest.mark.parametrize("kind", [CrossLearningClassifier, CrossLearningRegressor])
+def test_the_checks_of_scikit_learn(kind):
+    results = check_estimator(kind(max_epochs=2), on_fail=None)
+    assert [(result["check_name"], result["exception"]) for result in results if result["status"] == "failed"] == []
+
+
+class Interrupt(Callback):
+    def on_train_batch_start(self, *args):
+        raise KeyboardInterrupt
+
+
+def test_the_process_is_left_as_it_was(capfd, caplog, monkeypatch):
+    def state():
+        generators = random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()
+        levels = [logging.getLogger(name).level for name in ("", "lightning.pytorch", "datamodules")]
+        handlers = [signal.getsignal(signum) for signum in (signal.SIGINT, signal.SIGTERM)]
+        return generators, levels, handlers, dict(os.environ), list(warnings.filters)
+
+    monkeypatch.setenv("SLURM_NTASKS", "4")
+    before, rows = state(), X.copy()
+    with warnings.catch_warnings(action="error"), torch.no_grad():
+        model = CrossLearningRegressor("site", max_epochs=1).fit(rows, PRICE)
+        pickle.loads(pickle.dumps(model)).predict(rows.assign(colour="new"))
+    with pytest.raises(KeyboardInterrupt):
+        CrossLearningRegressor("site", trainer_options={"callbacks": [Interrupt()]}).fit(X, PRICE)
+    assert state() == before and rows.equals(X)
+    assert capfd.readouterr() == ("", "") and not caplog.records and not list(Path().iterdir())
+
+
+def test_a_built_network_survives_pickling_and_is_given_again_to_load():
+    options = {"network": nn.Linear(4, 1)}
+    model = CrossLearningRegressor("site", epsilon=0.1, max_epochs=1, model_options=options).fit(X, PRICE)
+    model.save("m.ckpt")
+    for other in (pickle.loads(pickle.dumps(model)), cross_learning.load("m.ckpt", **options)):
+        np.testing.assert_array_equal(other.predict(X), model.predict(X))
+
+
+@pytest.mark.parametrize(
+    ("options", "rows", "y", "message"),
+    [
+        ({"domain": "place"}, X, PRICE, "`domain` is 'place'"),
+        ({}, ROWS, np.log(PRICE), "give the answer away"),
+        ({}, X, ROWS["grade"], "CrossLearningClassifier"),
+        ({}, X, PRICE.where(PRICE > 250), "NaN or missing"),
+        ({"model_options": {"rate": 1}}, X, PRICE, "`model_options` has"),
+        ({"trainer_options": {"devices": 2}}, X, PRICE, "one device"),
+    ],
+)
+def test_errors_name_the_cause(options, rows, y, message):
+    with pytest.raises(UsageError, match=message):
+        CrossLearningRegressor(**{"domain": "site"} | options).fit(rows, y)
+
+
+def test_the_differences_recover_each_sites_shift_and_slope():
+    price = PRICE + 2 * (X["size"] - 50) * (X["site"] == "north")
+    model = CrossLearningRegressor("site", max_epochs=25).fit(X, price)
+    found, gaps = model.differences(), model.predict(X) - model.predict(X.assign(site="?"))
+    np.testing.assert_allclose(found["shift"], pd.Series(gaps).groupby(X["site"]).mean()[found.index], atol=1e-3)
+    assert found["shift"].idxmax() == "Zürich" and found["rows"].tolist() == [50] * 3
+    assert found.loc["north", "feature"] == "size" and found.loc["north", "slope"] > 5
+    figure = model.plot_differences()
+    assert "north (50 rows)" in [label.get_text() for label in figure.axes[0].get_yticklabels()]
+    pyplot.close(figure)
