@@ -14,7 +14,10 @@ def load(path: str | Path, **options: Any) -> Any:
     checkpoint = read_checkpoint(path)
     if ESTIMATOR not in checkpoint[KEY]:
         return module_of(checkpoint, **options)
-    from cross_learning.estimators import CrossLearningClassifier, CrossLearningRegressor  # scikit-learn is slow to import
+    from cross_learning.estimators import (
+        CrossLearningClassifier,
+        CrossLearningRegressor,
+    )  # scikit-learn is slow to import
 
     kind = CrossLearningClassifier if checkpoint[KEY]["spec"]["classes"] else CrossLearningRegressor
     return kind.load(path, **options)

@@ -1,17 +1,23 @@
 """Find a domain of a model by the name that a table gives it."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping
+from typing import Any
 
 from datamodules.names import name_key
+
+
+def merges_spellings(spec: Mapping[str, Any]) -> bool:
+    """Whether the model's data took names that differ only in case or spacing for one."""
+    return spec.get("reading", {}).get("merge_spellings", True)
 
 
 class Places(dict[str, int]):
     """Each domain's index, under any spelling that fits only it. An unknown name gives -1."""
 
-    def __init__(self, names: Sequence[str]) -> None:
-        super().__init__({name: place for place, name in enumerate(names)})
-        self._names = names
+    def __init__(self, spec: Mapping[str, Any]) -> None:
+        super().__init__({name: place for place, name in enumerate(spec["domains"])})
+        self._names = spec["domains"] if merges_spellings(spec) else []
 
     @functools.cached_property
     def _by_key(self) -> dict[str, int]:

@@ -82,7 +82,10 @@ def report(results: Results) -> list[str]:
     columns = [(score, method) for score in ("ece", "brier", "log_loss") for method in METHODS]
     names = [name for name in found if name in sets.CLASSIFICATION]
     probabilities = [
-        [title, *(markdown.mean([found[n][m][score] for n in own if m in found[n]], 3, len(own)) for score, m in columns)]
+        [
+            title,
+            *(markdown.mean([found[n][m][score] for n in own if m in found[n]], 3, len(own)) for score, m in columns),
+        ]
         for title, own in [*((name, [name]) for name in names), ("Mean", names)]
     ]
     return [

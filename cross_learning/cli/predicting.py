@@ -43,7 +43,7 @@ def domain_named(model: DomainModule, name: str | None) -> str:
     """The model's spelling of a domain's name."""
     names = model.spec["domains"]
     require(name is not None, f"Choose a network: --domain with one of {some(names)}, or --central.")
-    place = Places(names)[name or ""]
+    place = Places(model.spec)[name or ""]
     require(place >= 0, f"There is no domain {name!r}. Give one of {some(names)}, or ask for --central.")
     return names[place]
 
@@ -64,6 +64,8 @@ def predict(args: Sequence[str]) -> None:
             "--unknown_domains", choices=["error", "central"], default="error", help="what serves their rows"
         ),
         group.add_argument("--keep", type=_names, metavar="[COLUMN,...]", help="copy these columns to the output"),
+        group.add_argument("--missing", type=_names, metavar="[TEXT,...]", help="further markers of a missing cell"),
+        group.add_argument("--day_first", type=_yes_or_no, metavar="true|false", help="whether 01/02 is in February"),
     ]
     for_ranking = ranking.add_options(parser.add_argument_group("for ranking"))
     options = parser.parse_args(args)
@@ -88,13 +90,19 @@ def _names(text: str) -> list[str]:
     return [name.strip() for name in next(csv.reader([text[1:-1]], skipinitialspace=True))] if listed else [text]
 
 
+def _yes_or_no(text: str) -> bool:
+    if text.lower() not in ("true", "false"):
+        raise argparse.ArgumentTypeError("give true or false")
+    return text.lower() == "true"
+
+
 def _kept_columns(model: DomainModule, options: argparse.Namespace, ours: list[str]) -> dict[str, list[str]]:
     """The columns of --keep. One that is named like a column of ours gets input/ in front."""
     if not options.keep:
         return {}
     require(model.spec.get("input_kind") == "table", "--keep copies a table's columns. Leave it out for images.")
     names = list({name_key(name): name for name in options.keep}.values())
-    columns = read_columns(options.inputs, names, vars(options))
+    columns = read_columns(options.inputs, names, vars(options), model.spec)
     return {f"input/{name}" if name in ours else name: cells for name, cells in zip(names, columns, strict=True)}
 
 
@@ -116,7 +124,7 @@ def _rows(model: DomainModule, options: argparse.Namespace) -> Iterator[Sequence
     kept = _kept_columns(model, options, ours)
     yield [*ours, *kept]
     kept_rows = zip(*kept.values(), strict=True)
-    place_of = Places(known).__getitem__
+    place_of = Places(model.spec).__getitem__
     for names, stated, inputs in chunks:
         if options.central:
             places = [-1] * len(names)

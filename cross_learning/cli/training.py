@@ -189,6 +189,8 @@ def _prepare_other_data(model: DomainModule, data: Any, stored_options: Mapping[
     samples, used = torch.cat([*split_of(data).values()]), model.seen.trained_on
     if model.seen.split and not torch.isin(samples, torch.cat([used, model.seen.split["val"]])).any():
         model.new_data |= not known.intersection(data.domains_with_samples())  # so they are no edited training samples
+        if "columns" in model.spec and stored_options.get("root") is None:  # a DataFrame, so no file has been edited
+            model.new_data = True
         if not data.states_split() and data.hparams["test_fraction"] == stored_options.get("test_fraction"):
             data.use_all_for("test")
             _say(f"The run has used none of these samples, so all {len(data.sample_ids('test'))} are scored.")

@@ -95,7 +95,7 @@ class TableEstimator(BaseEstimator, abc.ABC):
     def fit(self, X: Any, y: Any) -> Self:
         """Train and validate on all rows. `y` holds the targets, or names their column of X."""
         model, options, trainer = fitting.sections_of(self.get_params(deep=False))
-        frame, named = frames.as_frame(X)
+        frame, named = frames.as_frame(X, self.domain)
         headings = list(frame.columns)
         domain = None if self.domain is None else frames.heading_of(self.domain, headings, "domain")
         frame, y, name = frames.take_target(frame, y)
@@ -114,7 +114,7 @@ class TableEstimator(BaseEstimator, abc.ABC):
         stored = {name: value for name, value in stored.items() if value != UNSTORED}
         checkpoint[KEY][ESTIMATOR] = about | {"params": stored, "labels": labels, "notes": notes, "differences": {}}
         self._take(checkpoint, {name: value for name, value in model.items() if to_builtins(value) == UNSTORED})
-        self._note(frame, data)
+        self._note(frame)
         return self
 
     def adapt(self, X: Any, y: Any, epochs: int = 30) -> Self:
@@ -125,7 +125,7 @@ class TableEstimator(BaseEstimator, abc.ABC):
         check_is_fitted(self)
         require(self._about["has_domain"], "This estimator has no sites to add to. Fit one with `domain`.")
         require(epochs >= 1, f"`epochs` is {epochs}. Give 1 or more.")
-        frame, named = frames.as_frame(X)
+        frame, named = frames.as_frame(X, self.domain)
         frame, y, _ = frames.take_target(frame, y)
         frame = self._as_in_training(frame, named)
         options, spec = dict(self._checkpoint["datamodule_hyper_parameters"]), self.module_.spec
@@ -139,15 +139,16 @@ class TableEstimator(BaseEstimator, abc.ABC):
             checkpoint = with_weights_of(module, self._checkpoint)
             checkpoint[KEY][ESTIMATOR] = self._about | {"notes": [*self.notes_, *_notes_on(data)]}
         self._take(checkpoint, self._unstored)
-        self._note(frame, data)
+        self._note(frame)
         return self
 
-    def _note(self, frame: pd.DataFrame, data: TableDataModule) -> None:
+    def _note(self, frame: pd.DataFrame) -> None:
         """Keep how the sites of these rows differ from the centre, and warn of rows that were not used."""
+        chunks = list(self._chunks(frame))
         if self._has_centre:
-            found = differences.measure(self.module_, self._chunks(frame))
+            found = differences.measure(self.module_, chunks)
             self._about["differences"] = self._about["differences"] | found
-        if siteless := int(frame[frames.heading_of(data.hparams["domain"], list(frame), "domain")].isna().sum()):
+        if siteless := sum(int((domains < 0).sum()) for _, domains in chunks):
             warnings.warn(f"{siteless} rows have no `domain`, and were left out. Name their site.", stacklevel=3)
 
     # The fitted state
@@ -228,29 +229,29 @@ class TableEstimator(BaseEstimator, abc.ABC):
 
     def _table(self, X: Any) -> pd.DataFrame:
         check_is_fitted(self)
-        return self._as_in_training(*frames.as_frame(X))
+        return self._as_in_training(*frames.as_frame(X, self.domain))
 
     def _chunks(self, frame: pd.DataFrame) -> Iterator[tuple[Tensor, Tensor]]:
         """The networks' inputs, and each row's domain or -1."""
-        places = Places(self.module_.spec["domains"])
+        places = Places(self.module_.spec)
         with silenced():
             for _, names, inputs in read_inputs(frame, self.module_.spec, {}):
                 assert names is not None
-                domains = torch.tensor([places[name] for name in names])
-                if not self._has_centre and (domains < 0).any():
-                    raise UsageError(
-                        f"There is no domain {some(sorted({name for name in names if places[name] < 0}))}, and no "
-                        "central network to serve it. Fit with a finite `epsilon`."
-                    )
-                yield inputs, domains
+                yield inputs, torch.tensor([places[name] for name in names])
 
     @torch.no_grad()
     def _predict(self, X: Any) -> tuple[Tensor, Tensor]:
         """Logits or values, and each row's domain or -1."""
         frame = self._table(X)
         module, chunks = self.module_, list(self._chunks(frame))
+        domains = torch.cat([own for _, own in chunks])
+        if not self._has_centre and (domains < 0).any():
+            raise UsageError(
+                f"Row {int((domains < 0).int().argmax())} of X is of an unknown site, and this model has no central "
+                f"network to serve it. Give one of {some(module.spec['domains'])}, or fit with a finite `epsilon`."
+            )
         outputs = [module.predict_rows(*move_data_to_device(chunk, module.device)).cpu() for chunk in chunks]
-        return torch.cat(outputs), torch.cat([domains for _, domains in chunks])
+        return torch.cat(outputs), domains
 
     # How the sites differ
 

@@ -117,7 +117,7 @@ def params_of(checkpoint: dict[str, Any]) -> Options:
         method = type(kind(**_changed(kind, checkpoint["hyper_parameters"])).method)
         own = {name: model.pop(name) for name in arguments_of(method) if name in model}
         model["method"] = {"class_path": import_path(method), "init_args": own}
-    left_out = (*_FROM_THE_CALL, "val_fraction", "test_fraction", "decimal", "encoding")
+    left_out = (*_FROM_THE_CALL, "val_fraction", "test_fraction", "decimal", "encoding", "reader")
     return {
         "domain": entry["spec"]["domain_column"],
         "epsilon": "auto" if epsilon is None else epsilon,

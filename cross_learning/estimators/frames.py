@@ -16,13 +16,18 @@ ONLY_DOMAIN = "all"
 """The one domain of an estimator without a `domain`."""
 
 
-def as_frame(X: Any) -> tuple[pd.DataFrame, bool]:
-    """X with text for headings, and whether those are its own. Columns without names become x0, x1 and so on."""
+def as_frame(X: Any, domain: object = None) -> tuple[pd.DataFrame, bool]:
+    """X with text for headings, and whether those are its own. Columns without names become x0, x1 and so on.
+
+    A level of the index that is named like the `domain` becomes a column.
+    """
     if not isinstance(X, pd.DataFrame) and hasattr(X, "columns") and hasattr(X, "to_dict"):  # such as polars'
         X = pd.DataFrame({name: np.asarray(X[name]) for name in X.columns})
     if isinstance(X, pd.DataFrame):
         require(X.size, f"X has the shape {X.shape}. Give at least one row and one column.")
-        frame, named = X.reset_index(drop=True), any(isinstance(name, str) for name in X.columns)
+        if isinstance(domain, str) and domain in X.index.names and domain not in X.columns:
+            X = X.reset_index(domain)
+        frame, named = X, any(isinstance(name, str) for name in X.columns)
     else:
         if isinstance(X, list) and np.asarray(X).dtype.kind == "U":  # which would turn its numbers into text
             X = np.array(X, dtype=object)
@@ -37,7 +42,9 @@ def heading_of(column: object, headings: Sequence[str], option: str) -> str:
         return headings[int(column)]
     found = [heading for heading in headings if isinstance(column, str) and name_key(heading) == name_key(column)]
     if not found:
-        raise UsageError(f"`{option}` is {column!r}, and X has the columns {some(headings)}. Name one, or its position.")
+        raise UsageError(
+            f"`{option}` is {column!r}, and X has the columns {some(headings)}. Name one, or its position."
+        )
     return found[0]
 
 

@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from datamodules.names import MISSING, name_key
+from datamodules.names import name_key
+from datamodules.tables.rules import Rules
 
 
 def _key(name: str) -> str:
-    """What the reader makes of a name: it folds case and spaces, and writes a number in its own way."""
+    """What the spellings of a name may have in common for the reader: its number, or its folded text."""
     with contextlib.suppress(ValueError):
         return f"{float(name):.15g}"
     return name_key(name)
@@ -19,7 +20,8 @@ def _key(name: str) -> str:
 def names_for(labels: np.ndarray, numbered: bool = False) -> list[str]:
     """Each label's text. The names are `numbered` where the reader would merge two, or take one for a missing cell."""
     names = [str(label) for label in labels]
-    lost = len(set(map(_key, names))) < len(names) or any(name.strip().casefold() in MISSING for name in names)
+    markers = Rules().markers("class")
+    lost = len(set(map(_key, names))) < len(names) or any(name.strip().casefold() in markers for name in names)
     return [f"{name} (class {i})".strip() for i, name in enumerate(names)] if lost or numbered else names
 
 

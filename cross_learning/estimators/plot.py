@@ -54,7 +54,11 @@ def plot(sites: pd.DataFrame, target: str) -> Figure:
         panel.axvline(0, color="black", linewidth=0.8, zorder=0)
     what = f"Predicted {target}"
     if len(classes):
-        what = f"Probability of {target} = {classes[0]}" if len(classes) == 1 else "Probability of the class that shifts most"
+        what = (
+            f"Probability of {target} = {classes[0]}"
+            if len(classes) == 1
+            else "Probability of the class that shifts most"
+        )
     figure.supxlabel(
         f"{what}: site minus centre\nA dot is the mean over the site's rows, and a line one standard deviation.",
         fontsize="medium",

@@ -3,16 +3,17 @@
 import contextlib
 import logging
 import os
+import random
 import signal
 import sys
 import threading
 import warnings
 from collections.abc import Iterator
 
+import numpy as np
 import torch
 from lightning.fabric.utilities.warnings import PossibleUserWarning
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.utilities.seed import isolate_rng
 from tqdm import tqdm
 
 from cross_learning.errors import NOT_ACTIONABLE
@@ -35,7 +36,12 @@ def silenced() -> Iterator[None]:
 @contextlib.contextmanager
 def isolated() -> Iterator[None]:
     """`silenced`, and put back the random generators, the warning filters, the signal handlers and the environment."""
-    with silenced(), isolate_rng(torch.cuda.is_initialized()), contextlib.ExitStack() as undo:
+    with silenced(), contextlib.ExitStack() as undo:
+        undo.callback(random.setstate, random.getstate())  # Lightning's isolate_rng would skip this after an error
+        undo.callback(np.random.set_state, np.random.get_state())
+        undo.callback(torch.set_rng_state, torch.get_rng_state())
+        if torch.cuda.is_initialized():
+            undo.callback(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all())
         undo.enter_context(warnings.catch_warnings(action="ignore", category=PossibleUserWarning))
         for message in NOT_ACTIONABLE:
             warnings.filterwarnings("ignore", message)

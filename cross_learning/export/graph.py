@@ -30,7 +30,9 @@ class Graph:
     def several(self, count: int, operator: str, *inputs: Any, **attributes: Any) -> list[str]:
         """Add a node with `count` outputs."""
         given = [value if isinstance(value, str) else self.constant(value) for value in inputs]
-        self.nodes.append(helper.make_node(operator, given, outputs := [self.name() for _ in range(count)], **attributes))
+        self.nodes.append(
+            helper.make_node(operator, given, outputs := [self.name() for _ in range(count)], **attributes)
+        )
         return outputs
 
     def __call__(self, operator: str, *inputs: Any, **attributes: Any) -> str:

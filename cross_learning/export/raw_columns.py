@@ -1,8 +1,9 @@
 """The table reader's encoding of raw columns as ONNX nodes, and the look-up of domains by name."""
 
 import math
+import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -10,14 +11,21 @@ from onnx import TensorProto
 
 from cross_learning.export import text
 from cross_learning.export.graph import Graph
+from cross_learning.places import Places, merges_spellings
+from datamodules.tables.columns import completed
 
 Column = Mapping[str, Any]
-_EMPTY_DATES = ("", "nat")
+_WHOLE = re.compile(r"(-?[0-9]{1,18})(\.0)?")
 
 
 def _by_folded(places: Mapping[str, int]) -> dict[str, int]:
-    """The places under their folded names, without names that fold alike and mean different places."""
-    pairs = {(text.folded(name), place) for name, place in places.items()}
+    """The places under their folded names. A whole number is also known as a spreadsheet or pandas would write it."""
+    names = _unambiguous({(text.folded(name), place) for name, place in places.items()})
+    numbers = [(int(match[1]), place) for name, place in names.items() if (match := _WHOLE.fullmatch(name))]
+    return _unambiguous({(f"{number}{end}", place) for number, place in numbers for end in ("", ".0")}) | names
+
+
+def _unambiguous(pairs: set[tuple[str, int]]) -> dict[str, int]:
     counts = Counter(name for name, _ in pairs)
     return {name: place for name, place in sorted(pairs) if counts[name] == 1}
 
@@ -29,8 +37,10 @@ def _category_places(column: Column) -> dict[str, int]:
     return places | dict.fromkeys(column["missing"], places.get("", -1))
 
 
-def places_of(graph: Graph, tables: Mapping[str, Mapping[str, int]]) -> dict[str, str]:
+def places_of(graph: Graph, tables: Mapping[str, Mapping[str, int]], merge: bool = True) -> dict[str, str]:
     """For each input of text, each row's place in that input's table, or -1. An exact spelling goes first."""
+    if not merge:
+        return {name: graph.look_up(name, places) for name, places in tables.items()}
     loose = {name: _by_folded(places) for name, places in tables.items()}
     together = text.fold(graph, graph("Concat", *tables, axis=0), (key for keys in loose.values() for key in keys))
     together, found = graph("Reshape", together, [len(tables), -1]), {}
@@ -41,11 +51,13 @@ def places_of(graph: Graph, tables: Mapping[str, Mapping[str, int]]) -> dict[str
 
 
 def _number(graph: Graph, values: str, column: Column) -> str:
-    missing = graph("Or", graph("IsNaN", values), graph("IsInf", values))
+    missing = graph("IsNaN", values)
     for marker in column["missing_numbers"]:
         missing = graph("Or", missing, graph("Equal", values, float(marker)))
     if column["limits"] is not None:
-        beyond = [graph(test, values, float(end)) for test, end in zip(("Less", "Greater"), column["limits"], strict=True)]
+        beyond = [
+            graph(test, values, float(end)) for test, end in zip(("Less", "Greater"), column["limits"], strict=True)
+        ]
         for outside, end in zip(beyond, column["range"], strict=True):
             values = graph("Where", outside, float(end), values)
     return graph("Unsqueeze", graph("Where", missing, float(column["mean"]), values), [1])
@@ -54,7 +66,7 @@ def _number(graph: Graph, values: str, column: Column) -> str:
 def _date(graph: Graph, texts: str, column: Column) -> list[str]:
     """Text that is neither a date nor missing gives NaN, so that the row has no prediction in place of a wrong one."""
     days = text.days_of(graph, texts)
-    missing, parts = graph.among(text.fold(graph, texts, []), [*_EMPTY_DATES, *column["missing"]]), []
+    missing, parts = graph.among(text.fold(graph, texts, []), list(map(text.folded, column["missing"]))), []
     for part in column["parts"]:
         values = days
         if part["period"] is not None:
@@ -64,10 +76,11 @@ def _date(graph: Graph, texts: str, column: Column) -> list[str]:
     return parts
 
 
-def encode(graph: Graph, columns: Sequence[Column], domain: str, domains: Sequence[str]) -> tuple[str, str]:
+def encode(graph: Graph, spec: Mapping[str, Any]) -> tuple[str, str]:
     """The networks' inputs and each row's domain, from an input for each column's heading and one for the domain."""
+    columns, domain = completed(spec["columns"]), spec["domain_column"]
     tables = {column["heading"]: _category_places(column) for column in columns if column["kind"] == "category"}
-    places = places_of(graph, tables | {domain: {name: place for place, name in enumerate(domains)}})
+    places = places_of(graph, tables | {domain: Places(spec)}, merges_spellings(spec))
     parts = []
     for column in columns:
         if (name := column["heading"]) in tables:

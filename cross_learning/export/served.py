@@ -11,6 +11,7 @@ from cross_learning.core.targets import Classes, LabelSets
 from cross_learning.export import raw_columns
 from cross_learning.export.graph import ML_OPSET, OPSET, PREFIX, Graph, declared
 from cross_learning.export.programs import to_onnx
+from cross_learning.places import Places
 from datamodules.tables.columns import completed
 
 _NETWORK = f"{PREFIX}network/"
@@ -34,13 +35,13 @@ def served(model: DomainNetworks, program: Any, serves_unknown: bool) -> tuple[A
     inner = compose.add_prefix_graph(proto.graph, _NETWORK)
     if is_table:
         columns, domain = completed(spec["columns"]), spec["domain_column"]
-        features, places = raw_columns.encode(graph, columns, domain, spec["domains"])
+        features, places = raw_columns.encode(graph, spec)
         graph.rename(features, inner.input[0].name)
         inputs = [declared(c["heading"], "DOUBLE" if c["kind"] == "number" else "STRING", "rows") for c in columns]
         about: dict[str, Any] = {"inputs": {column["heading"]: _TAKES[column["kind"]] for column in columns}}
     else:
         domain, about = _unused("domain", keys), {}
-        places = raw_columns.places_of(graph, {domain: {name: t for t, name in enumerate(spec["domains"])}})[domain]
+        places = raw_columns.places_of(graph, {domain: Places(spec)})[domain]
         inputs = [helper.make_value_info(key, given.type) for key, given in zip(keys, inner.input, strict=False)]
         for key, given in zip(keys, inner.input, strict=False):
             graph.rename(key, given.name)
@@ -51,8 +52,9 @@ def served(model: DomainNetworks, program: Any, serves_unknown: bool) -> tuple[A
     outputs, *bounds = (output.name for output in inner.output)
     answers: Answers = {"outputs": (outputs, "FLOAT", [model.target.num_outputs])}
     usable = graph("Or", graph("GreaterOrEqual", places, 0), serves_unknown)
-    if is_table:  # an unreadable date is NaN, which a clamp or a ReLU of some runtimes would turn into a number
-        usable = graph("And", usable, graph("Not", graph("IsNaN", graph("ReduceSum", features, [1], keepdims=0))))
+    if is_table:  # an unreadable date or an infinite number, which a clamp in the network would hide
+        finite = graph("Less", graph("Abs", graph("ReduceSum", features, [1], keepdims=0)), np.float32("inf"))
+        usable = graph("And", usable, finite)
         answers = _table_answers(graph, model, outputs, usable) or answers
     for name, end in zip(ends, bounds, strict=True):
         answers[name] = (graph("Where", usable, end, np.float32("nan")), "FLOAT", [])

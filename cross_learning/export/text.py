@@ -31,7 +31,9 @@ def _rejoined(graph: Graph, texts: str, old: str | None, new: str) -> str:
     body = graph.inner()
     turn, going, so_far = body.name(), body.name(), body.name()
     place = body("Add", turn, 1)
-    longer = body("StringConcat", body("StringConcat", so_far, body.constant(new)), body("Gather", pieces, place, axis=1))
+    longer = body(
+        "StringConcat", body("StringConcat", so_far, body.constant(new)), body("Gather", pieces, place, axis=1)
+    )
     results = body("Identity", going), body("Where", body("Less", place, counts), longer, so_far)
     loop = helper.make_graph(
         body.nodes,

@@ -41,16 +41,19 @@ print(json.dumps(found))
 def test_a_table_model_matches_predict_on_raw_columns_in_a_process_without_the_package(cli):
     rows = site_frame().rename(columns={"size": "Floor Area", "colour": "label"})
     rows.loc[::9, "label"] = rows.loc[::7, "Floor Area"] = None
+    rows["Day"] = pd.date_range("2020-01-01", periods=len(rows), freq="9D").astype(str)
+    rows["zip"] = np.resize(["02134", "10001"], len(rows))
     rows.to_csv("t.csv", index=False)
     new = rows.head(10).astype(object)
     new["site"] = ["north", " NORTH ", "ZÜRICH", "Zu\u0308rich", "far_south", "Far  South", "east", "", "nor th", "x"]
     new["label"] = ["red", "RED ", "CAFÉ", "", "N/A", "purple", "Light_Green", "light\tgreen", "café", "?"]
-    new.loc[[1, 2], "Floor Area"] = ["", 1e9]
+    new.loc[[1, 2, 3], "Floor Area"] = ["", 1e9, -9999]
+    new.loc[[4, 5], ["Day", "zip"]] = [["", "2134"], ["2031-05-06 07:08:09", "10001.0"]]
     new.to_csv("new.csv", index=False)
     expected = {}
     for target, other in (("price", "grade"), ("grade", "price")):
         data = f"--data.root t.csv --data.domain site --data.target {target} --data.ignore [{other}]"
-        cli(f"fit {data} --trainer.max_epochs 4 --trainer.accelerator cpu --name {target}")
+        cli(f"fit {data} --data.missing [-9999,N/A] --trainer.max_epochs 4 --trainer.accelerator cpu --name {target}")
         checkpoint = f"--ckpt_path runs/{target}/checkpoints/last.ckpt"
         cli(f"export {checkpoint} --output {target}.onnx")
         onnx.checker.check_model(f"{target}.onnx")
@@ -78,7 +81,9 @@ def test_an_image_model_takes_the_domains_name(tree, cli):
     outputs, served_by = onnxruntime.InferenceSession("a.onnx").run(None, feed)
     assert served_by.tolist() == ["photo", "art", ""]
     np.testing.assert_allclose(outputs, expected, atol=1e-5)
-    np.testing.assert_allclose(torch.export.load("a.pt2").module()(images, torch.tensor([1, 0, -1])), expected, atol=1e-5)
+    np.testing.assert_allclose(
+        torch.export.load("a.pt2").module()(images, torch.tensor([1, 0, -1])), expected, atol=1e-5
+    )
 
 
 @pytest.mark.parametrize(
@@ -104,7 +109,9 @@ def run(nodes, texts, kind):
     graph.rename(nodes(graph, "texts"), "result")
     ends = [declared("texts", "STRING", "rows")], [declared("result", kind, "rows")]
     opsets = [onnx.helper.make_opsetid("", OPSET), onnx.helper.make_opsetid("ai.onnx.ml", ML_OPSET)]
-    model = onnx.helper.make_model(onnx.helper.make_graph(graph.nodes, "test", *ends), opset_imports=opsets, ir_version=10)
+    model = onnx.helper.make_model(
+        onnx.helper.make_graph(graph.nodes, "test", *ends), opset_imports=opsets, ir_version=10
+    )
     session = onnxruntime.InferenceSession(model.SerializeToString())
     return session.run(None, {"texts": np.array(texts, dtype=object)})[0].tolist()
 
@@ -112,7 +119,18 @@ def run(nodes, texts, kind):
 @pytest.mark.parametrize(
     "texts",
     [
-        ["  New   York ", "new__york", "ÉCOLE\u00a0Normale", "e\u0301cole", "Straße", "МОСКВА", "ΟΔΟΣ", "οδος", "東京", "m²"],
+        [
+            "  New   York ",
+            "new__york",
+            "ÉCOLE\u00a0Normale",
+            "e\u0301cole",
+            "Straße",
+            "МОСКВА",
+            "ΟΔΟΣ",
+            "οδος",
+            "東京",
+            "m²",
+        ],
         [""],
         [" ", "_", "a"],
     ],

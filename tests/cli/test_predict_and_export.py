@@ -121,7 +121,7 @@ def test_exported_networks_match_in_a_process_without_the_package(tree, cli, no_
 
 def test_every_checkpoint_has_the_intervals_of_its_own_weights(cli):
     write_table(Path("t.csv"))
-    options = f"{TABLE} --data.val_fraction 0.3 --model FineTuning --model.warm_start 0 --model.scheduler constant"
+    options = f"{TABLE} --data.val_fraction 0.3 --model Agnostic --model.scheduler constant"
     cli(f"fit {options} --trainer.max_epochs 1 --name early")
     cli("fit --ckpt_path runs/early/checkpoints/last.ckpt --trainer.max_epochs 2 --name resumed")
     cli(f"fit {options}")

@@ -49,7 +49,9 @@ def test_few_rows_cover_on_average_and_too_few_give_no_intervals():
         return rows_with(lambda domains, predictions, z: z, rng, count)
 
     rng = np.random.default_rng(0)
-    assert 0.9 < np.mean([inside(calibrate(draw(25), NAMES, COUNTS, True), draw(200)).mean() for _ in range(100)]) < 0.97
+    assert (
+        0.9 < np.mean([inside(calibrate(draw(25), NAMES, COUNTS, True), draw(200)).mean() for _ in range(100)]) < 0.97
+    )
     assert calibrate(draw(8), NAMES, COUNTS, True) is None and calibrate({}, NAMES, COUNTS, True) is None
 
 
@@ -58,7 +60,8 @@ def test_only_drift_widens_a_split_that_was_not_drawn():
         return rows_with(lambda domains, predictions, z: z + time * drift[domains], rng, 2000)
 
     rng = np.random.default_rng(0)
-    drift, steady = rng.normal(size=40), after(0)
+    drift = rng.normal(size=40)
+    steady = after(0)
     assert calibrate(steady, NAMES, COUNTS, False) == calibrate(steady, NAMES, COUNTS, True)
     as_drawn, in_time = (inside(calibrate(after(1), NAMES, COUNTS, drawn), after(2)).mean() for drawn in (True, False))
     assert as_drawn < 0.8 and 0.87 < in_time < 0.95
