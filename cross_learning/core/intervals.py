@@ -7,7 +7,7 @@ An interval is the prediction plus or minus a half-width, which is a product of 
 - The prediction, where errors grow or shrink with it, as with prices.
 - The 90% quantile of the validation errors over those three, each row scaled without its own error.
 
-That takes new rows to be like the validation rows. With a split by time they are later still, which `_drift` allows for.
+That takes new rows to be like the validation rows. After a split by time they are later still: see `_drift`.
 """
 
 import math

@@ -59,7 +59,7 @@ def _replacements(known: Iterable[str]) -> dict[str, str]:
 
 
 def fold(graph: Graph, texts: str, known: Iterable[str]) -> str:
-    """Lower case, with single spaces for spaces and underscores. `known` are the folded texts that will be looked up."""
+    """Lower case, with single spaces for spaces and underscores. `known` are the folded texts to be looked up."""
     distinct, _, places = graph.several(3, "Unique", texts, sorted=0)
     distinct = graph("StringNormalizer", distinct, case_change_action="LOWER", is_case_sensitive=1, locale="C")
     for old, new in (dict.fromkeys(_SPACES, " ") | _replacements(known)).items():

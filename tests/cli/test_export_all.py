@@ -31,7 +31,7 @@ for name in sys.argv[1:]:
         else pd.to_numeric(rows[given.name], errors="coerce").to_numpy(float)
         for given in session.get_inputs()
     }
-    parts = [session.run(None, {key: cells[part] for key, cells in feed.items()}) for part in (slice(1), slice(1, None))]
+    parts = [session.run(None, {key: cells[at] for key, cells in feed.items()}) for at in (slice(1), slice(1, None))]
     found[name] = {output.name: a.tolist() + b.tolist() for output, a, b in zip(session.get_outputs(), *parts)}
 print(json.dumps(found))
 """
@@ -125,7 +125,7 @@ def run(nodes, texts, kind):
             "ÉCOLE\u00a0Normale",
             "e\u0301cole",
             "Straße",
-            "МОСКВА",
+            "ЖЮЛЯ",
             "ΟΔΟΣ",
             "οδος",
             "東京",
