@@ -89,7 +89,7 @@ class Intercepts(TaskNetworks):
     def start_from(self, central):
         self.trunk.load_state_dict(central.state_dict())
 
-    def shared(self):
+    def shared_parts(self):
         return [self.trunk]
 
 

@@ -166,7 +166,7 @@ class DomainNetworks(nn.Module):
         """What must not train, because domains without training samples depend on it."""
         if self.tasks is None or not self.shared_is_fixed:
             return []
-        return self.tasks.shared() if self.central is None else [self.central, *self.tasks.shared()]
+        return self.tasks.shared_parts() if self.central is None else [self.central, *self.tasks.shared_parts()]
 
     def tensor(self, values: Any) -> Tensor:
         """Values on the networks' device, in the dtype of the losses."""

@@ -126,7 +126,10 @@ class DomainClasses(Classes):
         self.register_buffer("absent", torch.tensor(spec["class_counts"]) == 0, persistent=False)
 
     def restrict(self, outputs: Tensor, domains: Tensor | int) -> Tensor:
-        return outputs.masked_fill(self.absent[domains], _RULED_OUT)
+        absent = self.absent[domains]
+        # Centred, so that a shift of all logits, which changes no probability, counts for no distance either.
+        mean = outputs.masked_fill(absent, 0).sum(-1, keepdim=True) / (~absent).sum(-1, keepdim=True).clamp_min(1)
+        return (outputs - mean).masked_fill(absent, _RULED_OUT)
 
 
 class Numbers(Target):

@@ -41,7 +41,10 @@ def inherit(model: "DomainModule", earlier: "DomainModule", spec: dict[str, Any]
     merged |= {"domains": list(counts), "counts": list(counts.values())}
     if "class_counts" in spec:
         before, now = (dict(zip(s["domains"], s.get("class_counts", []), strict=False)) for s in (earlier.spec, spec))
-        merged["class_counts"] = [now[name] if counts[name] or name not in before else before[name] for name in counts]
+        overall = [sum(column) for column in zip(*before.values(), strict=True)]  # for a new domain with no samples yet
+        merged["class_counts"] = [
+            now[name] if counts[name] else before.get(name, overall or now[name]) for name in counts
+        ]
     kept = {key: value for key, value in merged.items() if key not in ("stacked", "epsilon_by_domain")}
     model.make_networks(kept | more, download=False)
     take_weights(model, earlier, earlier)

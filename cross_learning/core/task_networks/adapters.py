@@ -128,5 +128,5 @@ class LastLayerAdapters(Adapters):
         head.get_parameter("bias").add_(self.levels[0, domain])
         return merged
 
-    def shared(self) -> list[nn.Module]:
+    def shared_parts(self) -> list[nn.Module]:
         return [self.directions]

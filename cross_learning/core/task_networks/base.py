@@ -39,7 +39,7 @@ class TaskNetworks(nn.Module, abc.ABC):
         """With `shares_central`: each row's output from its domain's network, and from the central one."""
         raise NotImplementedError
 
-    def shared(self) -> list[nn.Module]:
+    def shared_parts(self) -> list[nn.Module]:
         """The parts that all domains use, which stay fixed while only some domains train."""
         return []
 

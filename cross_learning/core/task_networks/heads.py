@@ -38,7 +38,7 @@ class Heads(TaskNetworks):
         self.trunk.load_state_dict(central.state_dict(), strict=False)  # which leaves out the head
         self.heads.start_from(central.get_submodule(self._head))
 
-    def shared(self) -> list[nn.Module]:
+    def shared_parts(self) -> list[nn.Module]:
         return [self.trunk]
 
     def groups(self) -> list[nn.Module]:

@@ -4,11 +4,13 @@ import os
 import signal
 import sys
 from pathlib import Path
+from unittest import mock
 
 import torch
 from lightning.pytorch import Callback
 
 import cross_learning
+from cross_learning.core.methods.auto import method
 from datamodules import DomainFolderDataModule
 from tests.helpers import datamodule, label_sets, noisy_network, tensors, trainer
 
@@ -23,6 +25,7 @@ MODELS = {
     "auroc": ("FunctionalCrossLearning", {"epsilon": 1e-3, "metric": "auroc_mean"}),
     "label_sets": ("FunctionalCrossLearning", {"epsilon": 1e-3, "metric": "average_precision"}),
     "proximal": ("CrossLearning", {"method": "tests.own_parts.Proximal", "metric": "tests.own_parts.Brier"}),
+    "adapters": ("FunctionalCrossLearning", {"epsilon": 1e-3, "task_networks": "adapters", "warm_start": 0}),
     "training_output": ("ParametricCrossLearning", {"epsilon": 0.1, "network": "tests.own_parts.SeveralOutputs"}),
 }
 
@@ -88,11 +91,24 @@ def noisy(name, ranks, folder, stops):
     return model.state_dict(), statuses
 
 
+def auto(ranks, folder, stops=(), dropout=True):
+    """Sharing that sets itself. Dropout draws differ by rank, so only without it can ranks equal one process."""
+    members = [(epsilon, member if dropout else member._replace(dropout=0)) for epsilon, member in method.MEMBERS]
+    for stop in [*stops, None]:
+        torch.manual_seed(0)
+        with mock.patch.object(method, "MEMBERS", members):
+            model = cross_learning.FunctionalCrossLearning("auto")
+            stoppable_fit(model, uneven_data(), folder, stop, precision="64-true", **job(ranks))
+    return model.state_dict()
+
+
 def main(ranks):
     results = {name: deterministic(name, ranks) for name in MODELS}
     for name in ("functional", "parametric", "fine_tuning"):
         results[f"{name} whole"] = noisy(name, ranks, f"{name}_whole", [])
         results[f"{name} resumed"] = noisy(name, ranks, f"{name}_resumed", [(0, 5), (1, 2)])
+    results["auto"] = auto(ranks, "auto", dropout=False)
+    results["auto whole"], results["auto resumed"] = auto(ranks, "auto_whole"), auto(ranks, "auto_resumed", [(1, 1)])
     stoppable_fit(new_model("functional"), uneven_data(), "half", (1, 1), precision="64-true", **job(ranks))
     torch.save(results, f"rank{os.environ['RANK']}.pt")
 

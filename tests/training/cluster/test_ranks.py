@@ -49,3 +49,10 @@ def test_one_process_resumes_an_epoch_that_several_began(job):
     assert torch.load(job[0] / "half/checkpoints/last.ckpt")["cross_learning"]["position"] == (1, 2)
     scenarios.stoppable_fit(model, scenarios.uneven_data(), job[0] / "half", precision="64-true")
     assert_same_state(model.state_dict(), scenarios.deterministic("functional", 1)[0], tolerance=1e-9)
+
+
+def test_auto_gives_the_answer_of_one_process_and_resumes_bit_for_bit(job):
+    alone = scenarios.auto(1, "alone", dropout=False)
+    for results in job[1]:
+        assert_same_state(results["auto"], alone, tolerance=1e-6)
+        assert_same_state(results["auto resumed"], job[1][0]["auto whole"])
