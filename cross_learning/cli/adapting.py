@@ -38,7 +38,7 @@ def adapt(args: Sequence[str]) -> None:
     section = runs.stored_settings(checkpoint, resuming=False).get("data")
     if section is None:
         raise UsageError("This model was trained on Datasets from Python. Call model.adapt(datamodule) there.")
-    section["init_args"] |= {name: None for name in ("manifest", "split") if name in section["init_args"]}
+    section["init_args"].pop("manifest", None)  # which lists the earlier images
     section["init_args"] |= {"root": options.root} | _data_options(others, section["class_path"])
     run = None if options.name is None else options.runs / options.name
     require(not (run and (run / "checkpoints").exists()), f"{run} already holds a run. Give another --name.")

@@ -121,6 +121,22 @@ def test_adapt_moves_the_new_sites_alone(cli, flags):
     assert np.sign(np.subtract(adapted, central).reshape(2, 10).mean(1)).tolist() == [-1, 1]
 
 
+@pytest.mark.parametrize("marked", [True, False])
+def test_adapt_learns_from_all_rows_whether_or_not_they_state_the_runs_split(cli, marked):
+    def mark(path):
+        header, *rows = Path(path).read_text().splitlines()
+        Path(path).write_text(
+            f"{header},part\n" + "".join(f"{r},{'test' if i % 3 else 'train'}\n" for i, r in enumerate(rows))
+        )
+
+    mark("old.csv")
+    cli(f"{FIT} {SHORT} --data.split part")
+    write_sites("new.csv", {"new": 2}, rows=6)
+    if marked:
+        mark("new.csv")
+    assert "from 6 samples" in cli(f"adapt --ckpt_path {OLD} --data.root new.csv").out
+
+
 def test_adapt_takes_a_site_with_one_class(cli):
     write_sites("old.csv", {"a": 0, "b": 3, "c": -3, "d": 1}, label=lambda y: "yes" if y > 0 else "no")
     cli(FIT)
