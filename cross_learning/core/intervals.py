@@ -163,5 +163,5 @@ def _domain_factors(errors: np.ndarray, domains: np.ndarray, count: int) -> tupl
     errors = errors / errors.mean()
     sums, rows = np.bincount(domains, errors, count), np.bincount(domains, minlength=count)
     left_out = {prior: (sums[domains] - errors + prior) / (rows[domains] - 1 + prior) for prior in _PRIOR_ROWS}
-    best = min(left_out, key=lambda prior: np.sum(np.log(left_out[prior]) + errors / left_out[prior]))
+    best = _PRIOR_ROWS[np.argmin([np.sum(np.log(scales) + errors / scales) for scales in left_out.values()])]
     return (sums + best) / (rows + best), left_out[best]

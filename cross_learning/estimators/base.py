@@ -105,7 +105,7 @@ class TableEstimator(BaseEstimator, abc.ABC):
         options["domain"] = domain or frames.unused_heading("domain", [*frame.columns, options["target"]])
         about = {"headings": list(frame.columns), "named": named, "has_domain": domain is not None}
         frame = frame if domain else frame.assign(**{options["domain"]: frames.ONLY_DOMAIN})
-        seed = self.random_state if self.random_state is not None else np.random.randint(2**31)
+        seed = fitting.seed_of(self.random_state)
         with isolated():
             data, labels = self._read(frame, y, options)
             checkpoint = move_data_to_device(fitting.train(model, data, trainer, seed, self.verbose), "cpu")
@@ -201,8 +201,8 @@ class TableEstimator(BaseEstimator, abc.ABC):
         require(task == cls._task, f"{path} holds a model for {task}. Open it with CrossLearning{name}.load.")
         if ESTIMATOR not in entry:
             with isolated():
-                about = {"params": fitting.params_of(checkpoint), "labels": None, "notes": [], "differences": {}}
-            entry[ESTIMATOR] = about | {"headings": None, "named": True, "has_domain": True}
+                entry[ESTIMATOR] = {"params": fitting.params_of(checkpoint), "notes": [], "differences": {}}
+            entry[ESTIMATOR] |= {"labels": None, "headings": None, "named": True, "has_domain": True}
         estimator = cls(**entry[ESTIMATOR]["params"])
         if options:
             estimator.model_options = {**(estimator.model_options or {}), **options}

@@ -43,8 +43,11 @@ def sections_of(params: Mapping[str, Any]) -> tuple[Options, Options, Options]:
         model, data, trainer = preset["model"] | model, preset["data"]["init_args"] | data, preset["trainer"] | trainer
     trainer = {"max_epochs": DEFAULT_EPOCHS} | trainer
     epochs = trainer["max_epochs"]
-    require(isinstance(epochs, numbers.Integral) and epochs > 0, f"`max_epochs` is {epochs!r}. Give 1 or more.")
-    require(trainer.get("devices", 1) in (1, "1") or _one_listed(trainer["devices"]), _ONE_DEVICE)
+    require(isinstance(epochs, int) and epochs > 0, f"`max_epochs` is {epochs!r}. Give 1 or more.")
+    require(
+        (len(devices) if isinstance(devices := trainer.get("devices", 1), list) else devices) == 1,
+        "An estimator trains on one device. Leave `devices` out, or use the command for several.",
+    )
     for section, options, kind in (
         ("model", model, _module_class(model)),
         ("data", data, TableDataModule),
@@ -53,13 +56,6 @@ def sections_of(params: Mapping[str, Any]) -> tuple[Options, Options, Options]:
         unknown = sorted(set(options) - set(arguments_of(kind)))
         require(not unknown, f"`{section}_options` has {unknown}, which {kind.__name__} does not take. Correct it.")
     return model, data, trainer
-
-
-_ONE_DEVICE = "An estimator trains on one device. Leave `devices` out, or use the command for several."
-
-
-def _one_listed(devices: object) -> bool:
-    return isinstance(devices, list) and len(devices) == 1
 
 
 def _mapping(params: Mapping[str, Any], name: str) -> Options:
@@ -81,11 +77,16 @@ def _module_class(options: Options) -> Any:
     return CrossLearning if "method" in options else FunctionalCrossLearning
 
 
-def train(model: Options, data: TableDataModule, trainer: Options, random_state: Any, verbose: bool) -> dict[str, Any]:
+def seed_of(random_state: Any) -> int:
+    """A number is the seed itself. Otherwise one is drawn, as scikit-learn's estimators draw."""
+    if not isinstance(random_state, int | np.integer):
+        return int(check_random_state(random_state).randint(2**31))
+    require(0 <= random_state < 2**32, f"`random_state` is {random_state}. Give a number from 0 to 2**32 - 1.")
+    return int(random_state)
+
+
+def train(model: Options, data: TableDataModule, trainer: Options, seed: int, verbose: bool) -> dict[str, Any]:
     """Train as `cross-learning fit` does, and return the checkpoint of the last weights. It seeds the generators."""
-    seed = random_state if isinstance(random_state, numbers.Integral) else None
-    seed = int(check_random_state(random_state).randint(2**31) if seed is None else seed)
-    require(0 <= seed < 2**32, f"`random_state` is {seed}. Give a number from 0 to 2**32 - 1.")
     random.seed(seed)
     np.random.seed(seed)
     torch.default_generator.manual_seed(seed)
@@ -96,7 +97,8 @@ def train(model: Options, data: TableDataModule, trainer: Options, random_state:
     callbacks = [StoreTrainerSettings({"seed_everything": seed, "trainer": plain}), *([EpochBar()] if verbose else [])]
     callbacks += own if isinstance(own, list) else [own]
     defaults: Options = _NOTHING_BUT_TRAINING | {"devices": 1, "num_sanity_val_steps": 0}
-    run = Trainer(**defaults | trainer | {"callbacks": callbacks})
+    options: Options = defaults | trainer | {"callbacks": callbacks}
+    run = Trainer(**options)
     run.fit(module, datamodule=data)
     checkpoint = checkpoint_of(run)
     checkpoint[KEY]["remarks"] = module.remarks()
