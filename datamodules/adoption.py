@@ -21,7 +21,7 @@ def in_model_terms(samples: Samples, spec: dict[str, Any], new_domains: bool, ab
     if samples.class_names is not None:
         used = np.bincount(samples.targets, minlength=len(samples.class_names)) > 0
         places = _places(samples.class_names, list(spec["classes"]), used, "class")
-        return replace(samples, class_names=list(spec["classes"]), targets=places[samples.targets])
+        return replace(samples, class_names=list(spec["classes"]), class_keys=None, targets=places[samples.targets])
     if samples.label_names is not None:
         places = _places(samples.label_names, list(spec["labels"]), True, "label")
         targets = np.full((len(samples.targets), len(spec["labels"])), absent_label, dtype=np.float32)

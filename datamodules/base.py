@@ -114,7 +114,10 @@ class SplitDataModule(LightningDataModule, abc.ABC):
     @functools.cached_property
     def _order(self) -> np.ndarray:
         """All samples by domain, in an order that does not depend on how the data was listed."""
-        return np.lexsort((self._samples.contents, self._samples.keys, self._samples.domains))
+        samples = self._samples
+        if samples.contents is not samples.keys:
+            return np.lexsort((samples.contents, samples.keys, samples.domains))
+        return np.lexsort((samples.keys, samples.domains))
 
     def _members(self, stage: str) -> tuple[np.ndarray, np.ndarray]:
         """A stage's samples, ordered by domain, and how many each domain has."""
@@ -197,9 +200,13 @@ class SplitDataModule(LightningDataModule, abc.ABC):
         """Sorted fingerprints of a stage's contents, by which a checkpoint knows its training samples."""
         return torch.from_numpy(np.sort(self._samples.contents[self._stages == STAGES.index(stage)]))
 
+    def notes(self) -> list[str]:
+        """What the reader has merged, dropped or reinterpreted."""
+        return list(self._samples.problems)
+
     def summary(self) -> dict[str, Any]:
         """The classes or labels, each domain's counts, and anything odd that was found."""
-        return summarize(self._samples, self._stages, self.spec)
+        return summarize(self._samples, self._stages, self.spec, self.notes())
 
     def _loader(self, stage: str, training: bool = False) -> Iterable[Batch]:
         rows, counts = self._members(stage)

@@ -17,8 +17,9 @@ def name_key(name: str) -> str:
     return re.sub(r"[\s_]+", "_", unicodedata.normalize("NFKC", name).strip()).casefold()
 
 
-def _natural(key: str) -> tuple[list[str | int], str]:
-    return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"([0-9]+)", key))], key
+def natural_order(key: str) -> tuple[list[str | int], str]:
+    """A sort key under which site 2 comes before site 10."""
+    return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"([0-9]{1,4000})", key))], key
 
 
 def index_names(values: Sequence[str]) -> tuple[list[str], np.ndarray]:
@@ -28,7 +29,7 @@ def index_names(values: Sequence[str]) -> tuple[list[str], np.ndarray]:
     spelling: dict[str, str] = {}
     for value in sorted(counts, key=lambda value: (-counts[value], " " in value, value)):
         spelling.setdefault(keys[value], unicodedata.normalize("NFC", value).strip())
-    position = {key: i for i, key in enumerate(sorted(spelling, key=_natural))}
+    position = {key: i for i, key in enumerate(sorted(spelling, key=natural_order))}
     index = {value: position[key] for value, key in keys.items()}
     return [spelling[key] for key in position], np.array([index[value] for value in values], dtype=np.int64)
 

@@ -38,6 +38,8 @@ class Samples:
     problems: list[str] = field(default_factory=list)
     label_names: list[str] | None = None  # for label sets
     split_by_number: bool = False  # the split knows the classes by their numbers, so that naming them does not move it
+    class_keys: list[str] | None = None  # or by these, in place of their names
+    times: np.ndarray | None = None  # where given, the latest samples are held out in place of drawn ones
 
     @property
     def kind(self) -> str:

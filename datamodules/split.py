@@ -20,9 +20,17 @@ def _mix(values: np.ndarray, seed: int) -> np.ndarray:
     return x ^ (x >> np.uint64(31))
 
 
+def _shuffled(samples: Samples, seed: int) -> np.ndarray:
+    """The samples in the order of their mixed keys, and of their contents where those are equal."""
+    order = np.argsort(mixed := _mix(samples.keys, seed))
+    return order if np.diff(mixed[order]).all() else np.lexsort((samples.contents, mixed))
+
+
 def units_of(samples: Samples) -> np.ndarray:
     """Number the sets of samples that must stay together: equal contents, equal groups, and chains of both."""
     count = len(samples.domains)
+    if samples.groups is None and np.diff(np.sort(samples.contents)).all():
+        return np.arange(count)
     links = []
     for labels in (samples.contents, samples.groups):
         if labels is not None:
@@ -44,7 +52,9 @@ def _quotas(sizes: np.ndarray, fraction: float, ties: np.ndarray) -> np.ndarray:
 def _strata(samples: Samples) -> tuple[np.ndarray, list[str]]:
     """Each sample's stratum, and their names. A label set counts under the label that is rarest in its domain."""
     if names := samples.class_names:
-        return samples.targets, [str(i) for i in range(len(names))] if samples.split_by_number else names
+        return samples.targets, [
+            str(i) for i in range(len(names))
+        ] if samples.split_by_number else samples.class_keys or names
     if not (names := samples.label_names):
         return np.zeros_like(samples.domains), [""]
     by_name = np.argsort([name_key(name) for name in names])  # so that the labels' order breaks no tie
@@ -90,6 +100,22 @@ def _draw(units: list[list[int]], cells: list[int], sizes: np.ndarray, quotas: n
     return taken
 
 
+def _latest(
+    samples: Samples, times: np.ndarray, unit_of: np.ndarray, pool: np.ndarray, fraction: float, most: int | None
+) -> np.ndarray:
+    """Each domain's latest samples in the pool. Equal times stay together, and a group goes by its last time."""
+    last = np.full(unit_of.max() + 1, -np.inf)
+    np.maximum.at(last, unit_of, times)
+    pool = pool[np.lexsort((last[unit_of[pool]], samples.domains[pool]))]
+    taken = np.zeros(len(last), dtype=bool)
+    for rows in np.split(pool, np.flatnonzero(np.diff(samples.domains[pool])) + 1):
+        wanted = int(len(rows) * fraction + 0.5) if most is None else min(most, len(rows) // 2)
+        own = last[unit_of[rows]]
+        if wanted and len(cuts := np.flatnonzero(own[1:] > own[:-1]) + 1):
+            taken[unit_of[rows[cuts[np.abs(len(rows) - cuts - wanted).argmin()] :]]] = True
+    return pool[taken[unit_of[pool]]]
+
+
 def split(
     samples: Samples,
     seed: int,
@@ -113,10 +139,13 @@ def split(
     unit_of = units_of(samples)
     for stage, fraction, per_class in ((TEST, test_fraction, None), (VAL, val_fraction, val_per_class)):
         shuffle = seed if stage == TEST else seed + ((draw + 1) << 32)
-        order = np.lexsort((samples.contents, _mix(samples.keys, shuffle)))
+        order = _shuffled(samples, shuffle)
         if (stated == stage).any():
             continue
         pool = order[stages[order] == TRAIN]
+        if samples.times is not None:
+            stages[_latest(samples, samples.times, unit_of, pool, fraction, per_class and per_class * width)] = stage
+            continue
         sizes = np.bincount(cells[pool], minlength=len(samples.domain_names) * width).reshape(-1, width)
         ties = _mix(cell_keys, shuffle).reshape(-1, width)
         quotas = _quotas(sizes, fraction, ties) if per_class is None else np.minimum(per_class, sizes // 2)

@@ -13,14 +13,14 @@ from datamodules.split import TEST, TRAIN, units_of
 _MOST_NOTES_OF_A_KIND = 5
 
 
-def summarize(samples: Samples, stages: np.ndarray, spec: dict[str, Any]) -> dict[str, Any]:
+def summarize(samples: Samples, stages: np.ndarray, spec: dict[str, Any], notes: list[str]) -> dict[str, Any]:
     """The classes or labels, each domain's counts by stage, and the notes."""
-    names, problems = samples.domain_names, list(samples.problems)
+    names, problems = samples.domain_names, list(notes)
     counts = np.stack([np.bincount(samples.domains[stages == i], minlength=len(names)) for i in range(len(STAGES))], 1)
     problems += [*_on_names(samples, spec), *_on_targets(samples, stages, spec)]
     if untested := [names[i] for i in np.flatnonzero(counts.any(axis=1) & (counts[:, TEST] == 0))]:
         problems.append(f"There is no test sample in {some(untested)}.")
-    if copies := len(samples.contents) - len(np.unique(samples.contents)):
+    if copies := int((np.diff(np.sort(samples.contents)) == 0).sum()):
         problems.append(f"{copies} samples are copies of others. A drawn split keeps copies on one side.")
     units = units_of(samples)
     if leaks := int(np.isin(units[stages == TEST], units[stages == TRAIN]).sum()):
@@ -44,7 +44,8 @@ def _on_names(samples: Samples, spec: dict[str, Any]) -> Iterator[str]:
         alike = [f"{alike[0]} The same goes for {len(alike) - 1:,} more pairs of names."]
     yield from alike
     markers = MISSING - {"none"}
-    if blank := [name for name in domains + targets if name.casefold() in markers]:
+    declared = spec.get("reading", {}).get("missing") is not None
+    if not declared and (blank := [name for name in domains + targets if name.casefold() in markers]):
         yield f"{some(blank)} is taken as a name. If it marks a missing value, remove those samples."
     for column in columns:
         if rare := column.get("rare"):

@@ -8,7 +8,7 @@ import pandas as pd
 from datamodules.errors import DataError
 from datamodules.images.unlabelled import read_images
 from datamodules.samples import Chunks as Chunks
-from datamodules.tables.columns import read_rows
+from datamodules.tables.unlabelled import read_rows
 
 
 def read_inputs(source: Path | pd.DataFrame, spec: dict[str, Any], options: dict[str, Any]) -> Chunks:
@@ -20,5 +20,5 @@ def read_inputs(source: Path | pd.DataFrame, spec: dict[str, Any], options: dict
             raise DataError("This model was trained on images, not on a table. Give an image or a folder of images.")
         return read_images(source, spec["input_shape"], options.get("skip_unreadable", False))
     if spec.get("input_kind") == "table":
-        return read_rows(source, spec, options.get("decimal"), options.get("encoding"))
+        return read_rows(source, spec, options)
     raise DataError("This model was trained on tensors, not on image files or a table. Predict from Python.")

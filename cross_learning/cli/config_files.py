@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 
 from cross_learning.errors import UsageError, require
-from datamodules.tables.delimited import decode
+from datamodules.tables.text import read_text
 
 _INFINITY = re.compile(r"(?<![\w.\"'-])(?:inf|infinity)(?![\w\"']|\s*:)", re.IGNORECASE)
 
@@ -54,7 +54,7 @@ def read_config(name: str) -> dict[str, Any]:
     if path is None:
         raise UsageError(f"--config {name} is neither a file nor a preset. The presets are {', '.join(presets())}.")
     try:
-        config = yaml.load(decode(path), _StrictLoader)
+        config = yaml.load(read_text(path).text, _StrictLoader)
     except yaml.YAMLError as error:
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None) or "it is not YAML"
         raise UsageError(f"{path}{f', line {mark.line + 1}' if mark else ''}: {problem}. Correct the file.") from error

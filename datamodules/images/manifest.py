@@ -8,7 +8,8 @@ from datamodules.errors import DataError
 from datamodules.images.files import Listing
 from datamodules.names import MISSING, name_key
 from datamodules.samples import STAGE_NAMES
-from datamodules.tables.delimited import decode, read_table
+from datamodules.tables.sources import read_table
+from datamodules.tables.text import read_text
 
 _COLUMNS = ("path", "domain", "label", "split", "group")
 _LIST_NAME = re.compile(rf"(.+)[_-]({'|'.join(STAGE_NAMES)})\.txt", re.IGNORECASE)
@@ -46,6 +47,7 @@ def _read_csv(manifest: Path, root: Path, label_sets: bool) -> Listing:
         if first.setdefault(path, row) != row:
             raise table.error(row, f"{path!r} is already on line {table.lines[first[path]]}. Remove one of the two.")
     listing = Listing(root, paths, table.text("domain"), table.text("label", allow_empty=label_sets))
+    listing.problems += table.notes
     if "split" in table:
         listing.splits = table.stages("split")
     if "group" in table:
@@ -61,7 +63,7 @@ def _read_lists(folder: Path, root: Path) -> Listing:
     for file in sorted(folder.iterdir()):
         if file.name.startswith(".") or not (named := _LIST_NAME.fullmatch(file.name)):
             continue
-        for number, line in enumerate(decode(file).splitlines(), 1):
+        for number, line in enumerate(read_text(file).text.splitlines(), 1):
             if text := re.sub(r"[\s,;]+[0-9]+$", "", line.strip()):
                 path = PurePosixPath(text.replace("\\", "/"))
                 if not path.parent.name:

@@ -4,7 +4,7 @@ import functools
 import hashlib
 import math
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +16,7 @@ from datamodules.batches import Batch
 from datamodules.errors import DataError, at_least
 from datamodules.ratings.files import Format, Ratings, find_ratings, read_ratings
 from datamodules.samples import STAGES
+from datamodules.tables.rules import LATEST, Rules, as_texts
 
 ENOUGH_USERS = 10_000  # with fewer training users, each is split into halves several times to make more examples
 MAX_HALVINGS = 16
@@ -41,6 +42,9 @@ class RatingsDataModule(LightningDataModule):
         test_fraction: Share of all users who are held out for testing.
         halvings: How often each training and validation user is halved; either half is the input once. By default
             once from 10,000 training users, and up to 16 times for fewer.
+        missing: What marks a missing cell, such as -1. Once given, words such as NA are ids unless listed.
+        merge_spellings: Take ids such as 7 and 7.0 for one.
+        reader: The version of the rules for reading. Runs of release 0.1.0 have 1, and keep it.
     """
 
     def __init__(
@@ -58,6 +62,9 @@ class RatingsDataModule(LightningDataModule):
         val_fraction: float = 0.2,
         test_fraction: float = 0.3,
         halvings: int | None = None,
+        missing: Sequence[str | float] | None = None,
+        merge_spellings: bool = True,
+        reader: int = LATEST,
     ) -> None:
         super().__init__()
         self.save_hyperparameters(logger=False)
@@ -69,8 +76,7 @@ class RatingsDataModule(LightningDataModule):
             raise DataError(
                 f"`val_fraction` is {val_fraction}, `test_fraction` {test_fraction}. Give shares that sum to below 1."
             )
-        if decimal not in (None, ".", ","):
-            raise DataError(f"`decimal` is {decimal!r}. Give '.' or ','.")
+        self._rules = Rules(reader, None if missing is None else tuple(as_texts(missing)), merge_spellings, decimal)
 
     @functools.cached_property
     def ratings(self) -> Ratings:
@@ -82,9 +88,13 @@ class RatingsDataModule(LightningDataModule):
                 root = unpack(root, Path(scratch))
             try:
                 path = find_ratings(root)
-                return read_ratings(path, options["format"], columns, options["decimal"], options["encoding"])
+                return read_ratings(path, options["format"], columns, self._rules, options["encoding"])
             except DataError as error:  # name the zip file rather than its temporary copy
                 raise DataError(str(error).replace(str(root), options["root"])) from error
+
+    def notes(self) -> list[str]:
+        """What the reader has merged, dropped or reinterpreted."""
+        return self.ratings.notes
 
     @functools.cached_property
     def _split(self) -> dict[str, np.ndarray]:

@@ -31,139 +31,145 @@ Older checkpoints hold only `name` with `mean` and `std`, or `name` with `catego
 the rest.
 """
 
-import logging
-import re
-from collections import Counter
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
-import pandas as pd
-import torch
 
-from datamodules.errors import DataError, some
-from datamodules.names import MISSING, index_names, name_key
-from datamodules.samples import Chunks
-from datamodules.tables.delimited import Table, is_number, read_table
+from datamodules.tables import dates, wild
+from datamodules.tables.features import Feature
+from datamodules.tables.rules import Rules
 
 Encoding = list[dict[str, Any]]
-Values = dict[str, np.ndarray]
+Features = Mapping[str, Feature]
 MAX_CATEGORIES = 1000
 KEPT_CATEGORIES = 255  # of a column that has more than MAX_CATEGORIES
-_ROWS_PER_CHUNK = 1024
-_DATE = re.compile(r"[0-9]{1,4}[-/. ]\w{1,9}[-/. ][0-9]{1,4}([ T].*)?|\w{3,9}\.? [0-9]{1,2},? [0-9]{4}")
-_DECORATED = re.compile(r"[(]?[-+<>~]?\s?[$€£¥']?\s?[-+]?[0-9][0-9.,\s]*([%$€£¥)-]|\s[A-Za-z]{1,3})?")
-_ABSENT = MISSING - {"none"}  # which is an ordinary category
-
-
-def holds_numbers(table: Table, name: str) -> bool:
-    """Whether a column is meant as numbers. One that is mostly so is, and `Table.numbers` then names its bad cell."""
-    if table.plain_numbers(name) is not None:
-        return True
-    cells = [cell for cell in table.text(name, allow_empty=True) if cell.casefold() not in MISSING]
-    numeric = {cell: is_number(cell) or bool(_DECORATED.fullmatch(cell)) for cell in set(cells)}
-    return 2 * sum(numeric[cell] for cell in cells) > len(cells)
-
-
-def read_values(table: Table, name: str, numeric: bool, decimal: str | None) -> np.ndarray:
-    """Read a column as floats with NaN, or as category keys with "", for missing cells."""
-    if numeric:
-        return table.numbers(name, decimal, allow_missing=True)
-    cells = table.text(name, allow_empty=True)
-    keys = {cell: "" if cell.casefold() in _ABSENT else name_key(cell) for cell in set(cells)}
-    return np.array([keys[cell] for cell in cells], dtype=object)
-
-
-def read_feature(table: Table, name: str, decimal: str | None) -> np.ndarray:
-    """Read a column whose kind was not stated, refusing those that are neither numbers nor categories."""
-    remedy = "List the column under ignore or categorical"
-    texts = Counter(table.text(name, allow_empty=True) if table.plain_numbers(name) is None else [])
-    if 2 * sum(count for cell, count in texts.items() if _DATE.fullmatch(cell) and not is_number(cell)) > texts.total():
-        raise DataError(f"{table.path}: {name!r} holds dates. {remedy}, or turn it into numbers.")
-    numeric = holds_numbers(table, name)
-    try:
-        values = read_values(table, name, numeric, decimal)
-    except DataError as error:
-        raise DataError(f"{error} Or {remedy.lower()}.") from error
-    if not numeric and (distinct := len(set(values))) > max(20, len(values) // 2):
-        raise DataError(f"{table.path}: {name!r} has {distinct} different texts, like an identifier. {remedy}.")
-    return values
-
-
-def fit_encoding(values: Values, rows: np.ndarray) -> Encoding:
-    """Find each column's scaling or categories from the given rows alone."""
-    encoding: Encoding = []
-    for name, column in values.items():
-        if column.dtype.kind == "f":
-            known = column[rows][~np.isnan(column[rows])]
-            mean, std = (known.mean(), known.std()) if len(known) else (0, 0)
-            encoding.append({"name": name, "mean": float(mean), "std": float(std) if std > 1e-7 * abs(mean) else 1.0})
-        else:
-            categories, indices = index_names(column[rows].tolist())
-            encoding.append({"name": name, "categories": categories})
-            if len(categories) > MAX_CATEGORIES:
-                kept = np.sort(np.argsort(-np.bincount(indices), kind="stable")[:KEPT_CATEGORIES])
-                encoding[-1] |= {"categories": [categories[i] for i in kept], "rare": len(categories) - len(kept)}
-    return encoding
-
-
-def encode(values: Values, encoding: Encoding) -> np.ndarray:
-    """Lay out numbers as they are, the mean where missing, and categories one-hot, all zero where unseen."""
-    starts = np.cumsum([0, *(len(column.get("categories", [None])) for column in encoding)])
-    inputs = np.zeros((len(values[encoding[0]["name"]]), starts[-1]), dtype=np.float32)
-    for column, start in zip(encoding, starts, strict=False):
-        cells = values[column["name"]]
-        if "categories" in column:
-            place = {category: i for i, category in enumerate(column["categories"])}
-            places = np.array([place.get(cell, -1) for cell in cells])
-            inputs[places >= 0, start + places[places >= 0]] = 1
-        else:
-            inputs[:, start] = np.where(np.isnan(cells), column["mean"], cells)
-    return inputs
-
-
-def levels(values: Values, encoding: Encoding, rows: np.ndarray) -> list[int]:
-    """For every encoded input, how many different values it has in the given rows."""
-    found: list[int] = []
-    for column in encoding:
-        if "categories" in column:
-            found += [2] * len(column["categories"])
-        else:
-            found.append(len(np.unique(values[column["name"]][rows])))
-    return found
-
-
-def read_rows(path: Path | pd.DataFrame, spec: dict[str, Any], decimal: str | None, text_encoding: str | None) -> Chunks:
-    """Read a table's rows for prediction, encoded as the training rows were."""
-    encoding = spec["columns"]
-    table = read_table(path, [column["name"] for column in encoding], text_encoding)
-    table.usual_decimal = spec["decimal"]
-    values = {column["name"]: read_values(table, column["name"], "mean" in column, decimal) for column in encoding}
-    for column in encoding:
-        if "categories" in column and (new := sorted(set(values[column["name"]]) - set(column["categories"]))):
-            seen = "saw too rarely or never" if "rare" in column else "never saw"
-            logging.getLogger(__name__).warning("%r has %s, which training %s.", column["name"], some(new), seen)
-    inputs = torch.from_numpy(encode(values, encoding))
-    domains = table.text(spec["domain_column"], allow_empty=True) if spec["domain_column"] in table else None
-    for start in range(0, len(inputs), _ROWS_PER_CHUNK):
-        rows = slice(start, start + _ROWS_PER_CHUNK)
-        yield [str(row + 1) for row in range(len(inputs))[rows]], domains and domains[rows], inputs[rows]
-
-
-def scaling(encoding: Encoding, key: str, for_categories: float) -> Sequence[float]:
-    """The mean or std of every encoded input."""
-    return [column.get(key, for_categories) for column in encoding for _ in column.get("categories", [None])]
+_ROWS_AT_ONCE = 8192  # so that the rows being filled stay in the processor's cache
 
 
 def completed(encoding: Encoding) -> Encoding:
     """An encoding with every key, also if it comes from an older checkpoint."""
-    full = []
+    full, rules = [], Rules(version=1)
     for column in encoding:
-        if "categories" in column:
+        defaults: dict[str, Any] = {}
+        if "kind" not in column and "categories" in column:
             spellings = {category: category for category in column["categories"]}
-            defaults = {"kind": "category", "missing": sorted(_ABSENT), "spellings": spellings}
-        else:
-            defaults = {"kind": "number", "missing": sorted(MISSING), "missing_numbers": [], "limits": None}
+            defaults = {"kind": "category", "missing": sorted(rules.markers("category")), "spellings": spellings}
+        elif "kind" not in column:
+            defaults = {
+                "kind": "number",
+                "missing": sorted(rules.markers("number")),
+                "missing_numbers": [],
+                "limits": None,
+            }
         full.append({"heading": column["name"]} | defaults | column)
     return full
+
+
+def fit_encoding(features: Features, rows: np.ndarray, rules: Rules, clip_wild: bool) -> Encoding:
+    """Find each column's scaling or categories from the given rows alone."""
+    encoding: Encoding = []
+    for name, feature in features.items():
+        markers = sorted(rules.markers("category" if feature.kind == "category" else "number"))
+        column: dict[str, Any] = {"name": name, "heading": feature.heading, "kind": feature.kind, "missing": markers}
+        values = feature.values[rows]
+        if feature.kind == "category":
+            column |= _fit_categories(feature, values)
+        elif feature.kind == "date":
+            days = values[~np.isnan(values)]
+            parts = [part | _scaling(dates.part_of(days, part)) for part in dates.parts_for(days)]
+            column |= {"parts": parts, "day_first": feature.day_first}
+        else:
+            column |= _fit_number(values[~np.isnan(values)], clip_wild) | {"missing_numbers": rules.missing_numbers}
+        encoding.append(column)
+    return encoding
+
+
+def _scaling(values: np.ndarray) -> dict[str, float]:
+    mean, std = (values.mean(), values.std()) if len(values) else (0, 0)
+    return {"mean": float(mean), "std": float(std) if std > 1e-7 * abs(mean) else 1.0}
+
+
+def _fit_number(values: np.ndarray, clip_wild: bool) -> dict[str, Any]:
+    ordered = np.sort(values)
+    low, high, certain = wild.ordinary_range(ordered)
+    if not (certain and clip_wild):
+        return _scaling(values) | {"range": ordered[[0, -1]].tolist() if len(values) else [0.0, 0.0], "limits": None}
+    if low > ordered[0] or high < ordered[-1]:
+        values = values[(values >= low) & (values <= high)]
+    return _scaling(values) | {"range": [low, high], "limits": wild.limits_of(low, high)}
+
+
+def _fit_categories(feature: Feature, codes: np.ndarray) -> dict[str, Any]:
+    counts = np.bincount(codes)
+    kept, rare = np.flatnonzero(counts), {}
+    if len(kept) > MAX_CATEGORIES:
+        rare = {"rare": len(kept) - KEPT_CATEGORIES}
+        kept = np.sort(np.argsort(-counts, kind="stable")[:KEPT_CATEGORIES])
+    categories = [feature.keys[i] for i in kept]
+    known = set(categories)
+    spellings = {text: key for text, key in feature.spellings.items() if key in known}
+    return {"categories": categories, "spellings": spellings} | rare
+
+
+def inputs_of(column: dict[str, Any]) -> list[dict[str, Any]]:
+    """The mean and std of each input that a column gives."""
+    if "categories" in column:
+        return [{"mean": 0.0, "std": 1.0}] * len(column["categories"])
+    return column.get("parts", [column])
+
+
+def wild_cells(values: np.ndarray, column: dict[str, Any]) -> np.ndarray:
+    """Which of a column's numbers lie beyond its limits."""
+    low, high = column.get("limits") or (-np.inf, np.inf)
+    return (values < low) | (values > high)
+
+
+def _numbers(values: np.ndarray, column: dict[str, Any]) -> Iterator[np.ndarray]:
+    if "parts" in column:
+        yield from (dates.part_of(values, part) for part in column["parts"])
+    elif (beyond := wild_cells(values, column)).any():
+        yield np.where(beyond, values.clip(*column["range"]), values)
+    else:
+        yield values
+
+
+def encode_in_chunks(features: Features, encoding: Encoding, size: int) -> Iterator[np.ndarray]:
+    """Lay out numbers as they are, the mean where missing, and categories one-hot, all zero where unseen."""
+    starts = np.cumsum([0, *(len(inputs_of(column)) for column in encoding)])
+    count, places = len(features[encoding[0]["name"]].values), {}
+    for column in encoding:
+        place = {category: i for i, category in enumerate(column.get("categories", ()))}
+        places[column["name"]] = np.array([place.get(key, -1) for key in features[column["name"]].keys], dtype=int)
+    for first in range(0, count, size):
+        inputs = np.zeros((min(size, count - first), starts[-1]), dtype=np.float32)
+        for column, start in zip(encoding, starts, strict=False):
+            cells = features[column["name"]].values[first : first + size]
+            if "categories" in column:
+                own = places[column["name"]][cells]
+                inputs[own >= 0, start + own[own >= 0]] = 1
+                continue
+            for i, (values, scaling) in enumerate(zip(_numbers(cells, column), inputs_of(column), strict=True)):
+                inputs[:, start + i] = np.where(np.isnan(values), scaling["mean"], values)
+        yield inputs
+
+
+def encode(features: Features, encoding: Encoding) -> np.ndarray:
+    """All rows' inputs."""
+    shape = (len(features[encoding[0]["name"]].values), sum(len(inputs_of(column)) for column in encoding))
+    inputs = np.empty(shape, dtype=np.float32)
+    for i, chunk in enumerate(encode_in_chunks(features, encoding, _ROWS_AT_ONCE)):
+        inputs[i * _ROWS_AT_ONCE : (i + 1) * _ROWS_AT_ONCE] = chunk
+    return inputs
+
+
+def levels(features: Features, encoding: Encoding, rows: np.ndarray) -> list[int]:
+    """For every encoded input, how many different values it has in the given rows."""
+    found: list[int] = []
+    rows = np.sort(rows)
+    for column in encoding:
+        if "categories" in column:
+            found += [2] * len(column["categories"])
+        else:
+            found += [len(np.unique(values)) for values in _numbers(features[column["name"]].values[rows], column)]
+    return found

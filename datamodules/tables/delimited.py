@@ -1,240 +1,145 @@
-"""Read CSV files as spreadsheets and people really write them."""
+"""Split delimited text into cells, with Arrow's CSV parser, and keep each row's line."""
 
-import codecs
-import contextlib
-import csv
-import functools
-import io
-import itertools
 import re
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
 
-from datamodules.errors import DataError, some
-from datamodules.names import MISSING, name_key
-from datamodules.samples import FREE, STAGE_NAMES
+from datamodules.errors import DataError
 
-MAX_BYTES = 2**30
-_TOTALS = ("total", "totals", "grand total")
-_HEADER_SEARCH = 50
-_BOMS = ((codecs.BOM_UTF32_LE, "utf-32"), (codecs.BOM_UTF16_LE, "utf-16"), (codecs.BOM_UTF16_BE, "utf-16"))
-
-
-def _number_pattern(decimal: str, thousands: str) -> re.Pattern[str]:
-    grouped = rf"[1-9][0-9]{{0,2}}(?:[{thousands} '\u2019\u00a0\u202f][0-9]{{3}})+"
-    return re.compile(
-        rf"[-+\u2212]?(?:(?:{grouped}|[0-9]+)(?:[{decimal}][0-9]*)?|[{decimal}][0-9]+)(?:[eE][-+]?[0-9]+)?"
-    )
-
-
-_PLAIN_CHARACTERS = re.compile(r"[-+0-9.eE]+")
-_NUMBER = {".": _number_pattern(".", ","), ",": _number_pattern(",", ".")}
-
-
-def is_number(cell: str) -> bool:
-    """Whether the cell is a number under either decimal mark."""
-    return any(pattern.fullmatch(cell) for pattern in _NUMBER.values())
-
-
-def _to_float(cell: str, decimal: str) -> float | None:
-    if not _NUMBER[decimal].fullmatch(cell):
-        return None
-    return float(re.sub(rf"[^-0-9eE{decimal}]", "", cell.replace("\u2212", "-")).replace(",", "."))
+_BLOCK_BYTES = 2**24  # no row may be longer
+_QUOTED = rb'"(?:[^"]++|"")*+"'
 
 
 @dataclass
-class Table:
-    """Cells as trimmed text, with each row's line in the file."""
+class Grid:
+    """Trimmed text cells, before it is known which row is the header. Short rows are padded with empty cells."""
 
-    path: Path
-    columns: list[str]
-    rows: list[list[str]]
-    lines: list[int]
-    delimiter: str
-    usual_decimal: str | None = None  # for numbers that nothing else in the file settles
-    _plain: dict[str, np.ndarray | None] = field(default_factory=dict, repr=False)
+    columns: list[pa.ChunkedArray]
+    sizes: np.ndarray  # how many cells each row really has
+    lines: np.ndarray
+    notes: list[str] = field(default_factory=list)
 
-    @functools.cached_property
-    def _positions(self) -> dict[str, int]:
-        return {name_key(column): position for position, column in enumerate(self.columns)}
+    def row(self, number: int) -> list[str]:
+        """One row's cells."""
+        return [column[number].as_py() for column in self.columns]
 
-    @functools.cached_property
-    def decimal_mark(self) -> str | None:
-        """The decimal mark, if the cells that fit only one all fit the same."""
-        marks = set()
-        for name in self.columns:
-            if self.plain_numbers(name) is not None:
-                marks |= {"."} if any("." in cell for cell in self.text(name, allow_empty=True)) else set()
-                continue
-            for cell in {cell for cell in self.text(name, allow_empty=True) if "." in cell or "," in cell}:
-                if len(fitting := [mark for mark, pattern in _NUMBER.items() if pattern.fullmatch(cell)]) == 1:
-                    marks.add(fitting[0])
-        return marks.pop() if len(marks) == 1 else None
+    def filled(self, columns: slice = slice(None)) -> np.ndarray:
+        """Which rows have anything in the given columns."""
+        found = np.zeros(len(self.lines), dtype=bool)
+        for column in self.columns[columns]:
+            found |= pc.binary_length(column).to_numpy() > 0
+        return found
 
-    def __contains__(self, name: str) -> bool:
-        return name_key(name) in self._positions
-
-    def error(self, row: int, message: str) -> DataError:
-        """Make an error that points at a row."""
-        return DataError(f"{self.path}, line {self.lines[row]}: {message}")
-
-    def text(self, name: str, allow_empty: bool = False) -> list[str]:
-        """Return a column's cells."""
-        if name not in self:
-            raise DataError(f"{self.path} has no column {name!r}. Its columns are {some(self.columns)}.")
-        position = self._positions[name_key(name)]
-        cells = [row[position] for row in self.rows]
-        if not allow_empty and "" in cells:
-            raise self.error(cells.index(""), f"{name!r} is empty. Fill it in or remove the row.")
-        return cells
-
-    def stages(self, name: str) -> list[int]:
-        """Read a column of train, val and test as indices into STAGES. If it is empty throughout, all are FREE."""
-        cells = self.text(name, allow_empty=True)
-        for row, cell in enumerate(cells):
-            if cell and cell.casefold() not in STAGE_NAMES:
-                raise self.error(row, f"the split {cell!r} is unknown. Write train, val or test.")
-        if "" in cells and any(cells):
-            raise self.error(cells.index(""), "the split is empty here and stated elsewhere. Fill it in.")
-        return [STAGE_NAMES.get(cell.casefold(), FREE) for cell in cells]
-
-    def plain_numbers(self, name: str) -> np.ndarray | None:
-        """The quick way to read a column, if its numbers are spelt as Python spells them and can mean nothing else."""
-        if name not in self._plain:
-            cells, self._plain[name] = self.text(name, allow_empty=True), None
-            known = [cell.casefold() not in MISSING for cell in cells]
-            cells = list(itertools.compress(cells, known))
-            text = "".join(cells)
-            if _PLAIN_CHARACTERS.fullmatch(text) and not ("." in text and all(map(_NUMBER[","].fullmatch, cells))):
-                with contextlib.suppress(ValueError):
-                    values = np.full(len(known), np.nan)
-                    values[np.array(known)] = list(map(float, cells))
-                    self._plain[name] = values
-        return self._plain[name]
-
-    def numbers(self, name: str, decimal: str | None = None, allow_missing: bool = False) -> np.ndarray:
-        """Return a column as float64, NaN where missing. Unless given, the decimal mark is read off the cells."""
-        values = None if decimal == "," else self.plain_numbers(name)
-        if values is None or (not allow_missing and np.isnan(values).any()):
-            values = self._numbers_of_any_spelling(name, decimal, allow_missing)
-        if (huge := np.abs(values) > np.finfo(np.float32).max).any():
-            cell = self.text(name, allow_empty=True)[row := int(huge.argmax())]
-            raise self.error(row, f"{cell!r} in {name!r} is too large. Rescale it.")
-        return values
-
-    def _numbers_of_any_spelling(self, name: str, decimal: str | None, allow_missing: bool) -> np.ndarray:
-        cells = self.text(name, allow_empty=allow_missing)
-        distinct = [cell for cell in dict.fromkeys(cells) if not (allow_missing and cell.casefold() in MISSING)]
-        readings = {mark: {cell: _to_float(cell, mark) for cell in distinct} for mark in decimal or ".,"}
-        whole = [mark for mark, reading in readings.items() if None not in reading.values()]
-        if not whole:
-            best = min(readings.values(), key=lambda reading: list(reading.values()).count(None))
-            cell = next(cell for cell, value in best.items() if value is None)
-            raise self.error(cells.index(cell), f"{cell!r} in {name!r} is not a number like the others. Correct it.")
-        mark = whole[0]
-        if len(whole) == 2 and readings["."] != readings[","]:
-            cell = next(cell for cell in distinct if readings["."][cell] != readings[","][cell])
-            mark = self._decimal_mark_for(cell, name, cells.index(cell))
-        return np.array([readings[mark].get(cell, np.nan) for cell in cells], dtype=np.float64)
-
-    def _decimal_mark_for(self, cell: str, name: str, row: int) -> str:
-        """Decide the decimal mark of a cell such as 1,234 from the numbers in the other columns."""
-        if mark := self.decimal_mark or self.usual_decimal:
-            return mark
-        if "." in cell and self.delimiter != ";":
-            return "."
-        raise self.error(
-            row, f"{cell!r} in {name!r} may hold a decimal or a thousands mark. Set decimal to '.' or ','."
-        )
+    def keep(self, rows: np.ndarray) -> None:
+        """Keep the rows where the mask is true."""
+        for i, column in enumerate(self.columns):
+            self.columns[i] = select(column, rows)
+        self.sizes, self.lines = self.sizes[rows], self.lines[rows]
 
 
-def decode(path: Path, encoding: str | None = None) -> str:
-    """Read a text file: Unicode with or without a BOM, or else Windows-1252."""
-    if not path.is_file():
-        raise DataError(f"{path} is not a file. Check the path.")
-    if path.stat().st_size > MAX_BYTES:
-        raise DataError(f"{path} is over the limit of 1 GiB. Load it yourself and pass it to DomainDataModule.")
-    raw = path.read_bytes()
-    encoding = encoding or next((name for bom, name in _BOMS if raw.startswith(bom)), None)
-    for candidate in [encoding] if encoding else ["utf-8", "cp1252"]:
-        try:
-            text = raw.decode(candidate)
-        except (UnicodeError, LookupError):
-            continue
-        if "\0" not in text:
-            return text.removeprefix("\ufeff").removesuffix("\x1a")
-    raise DataError(f"{path} is not text in {encoding or 'UTF-8 or Windows-1252'}. Save it as CSV in UTF-8.")
+def select(column: pa.ChunkedArray, rows: np.ndarray) -> pa.ChunkedArray:
+    """The cells where the mask is true. A run of neighbours is not copied."""
+    first, count = int(rows.argmax()) if len(rows) else 0, int(rows.sum())
+    return column.slice(first, count) if rows[first : first + count].all() else column.filter(rows)
 
 
-def _find_header(text: str, path: Path, required: Sequence[str]) -> tuple[str, int]:
-    """Return the delimiter, and the number of the first record that holds every required column."""
-    wanted = {name_key(name) for name in required}
-    nearest: tuple[tuple[int, int], list[str]] = ((0, 0), [])
-    for delimiter in ",;\t|":
-        records = csv.reader(io.StringIO(text[: 2**20], newline=""), delimiter=delimiter, skipinitialspace=True)
-        try:
-            for number, record in enumerate(itertools.islice(records, _HEADER_SEARCH)):
-                found = wanted.intersection(map(name_key, record))
-                if found == wanted:
-                    return delimiter, number
-                if (score := (len(found), len(record))) > nearest[0]:
-                    nearest = (score, record)
-        except csv.Error:
-            continue
-    absent = [name for name in required if name_key(name) not in map(name_key, nearest[1])]
-    raise DataError(
-        f"{path} has no header row with the column {some(absent)} (nearest: {some(nearest[1]) or 'an empty file'}). "
-        "Add the header or correct the column's name."
-    )
+def text_column(cells: Sequence[str]) -> pa.ChunkedArray:
+    """A column of the given texts."""
+    return pa.chunked_array([pa.array(cells, pa.string())])
 
 
-def read_table(path: str | Path | pd.DataFrame, required: Sequence[str], encoding: str | None = None) -> Table:
-    """Read the table whose header holds the required columns, passing over titles, blank rows and blank columns."""
-    if isinstance(path, pd.DataFrame):
-        text, path = path.to_csv(index=False), Path("The DataFrame")
-    else:
-        text = decode(path := Path(path), encoding)
-    delimiter, start = _find_header(text, path, required)
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
-    table = Table(path, [], [], [], delimiter)
+def split_cells(path: Path, data: bytes, delimiter: str, width: int) -> Grid:
+    """Split UTF-8 text whose rows mostly have `width` cells.
+
+    The grid has two more columns than that: one for a row name, and one that joins whatever lies beyond.
+    """
+    data = _without_padding(data, delimiter.encode())
+    ragged: dict[int, list[tuple[int, str]]] = defaultdict(list)
+
+    def set_aside(row: Any) -> str:
+        ragged[row.actual_columns].append((row.number - 1, row.text))
+        return "skip"
+
     try:
-        header = [cell.strip() for cell in next(itertools.islice(reader, start, None))]
-        width = max(i for i, name in enumerate(header) if name) + 1
-        line = reader.line_num
-        for record in reader:
-            first, line, cells = line + 1, reader.line_num, [cell.strip() for cell in record]
-            if not any(cells) or cells == header:
-                continue
-            table.rows.append(cells[:width])
-            table.lines.append(first)
-            if len(cells) < width or any(cells[width:]):
-                raise table.error(-1, f"{len(cells)} cells under {width} headings. Check its quotes, or remove it.")
-            if line > first and any(cell.count(delimiter) >= width - 1 for cell in cells if "\n" in cell):
-                raise table.error(-1, "a quote is opened here and swallows the rows below. Close it.")
-    except csv.Error as error:
-        raise DataError(f"{path}, line {reader.line_num}: {error}. Check the quotes above it.") from error
-    if not table.rows:
-        raise DataError(f"{path} has a header but no rows. Check the export.")
-    totals = [i for i, cell in enumerate(table.rows[-1]) if cell.casefold().rstrip(":") in _TOTALS]
-    if any(all(row[i] != table.rows[-1][i] for row in table.rows[:-1]) for i in totals):
-        raise table.error(-1, "this looks like a row of totals. Remove it.")
-    _name_columns(table, header[:width])
-    return table
+        parts = [_parse(data, delimiter, width, set_aside)]
+        for size, rows in ragged.items():
+            parts.append(_parse("\n".join(text for _, text in rows).encode(), delimiter, size))
+    except pa.ArrowInvalid as error:
+        raise DataError(f"{path} has a row of over 16 MB, or a quote that is never closed. Check it.") from error
+    sizes = np.concatenate([np.full(len(part[0]), len(part)) for part in parts])
+    columns = [
+        pa.chunked_array([c for p in parts for c in _column(p, i, width).chunks], pa.string()) for i in range(width + 2)
+    ]
+    parts.clear()
+    order = None
+    if ragged:
+        numbers = np.array([number for rows in ragged.values() for number, _ in rows])
+        order = np.argsort(np.concatenate([np.delete(np.arange(len(sizes)), numbers), numbers]), kind="stable")
+        sizes = sizes[order]
+    breaks, like_rows = np.zeros(len(sizes), dtype=np.int64), np.zeros(len(sizes), dtype=bool)
+    multiline = b'"' in data and _count_lines(data) != len(sizes)
+    for i, column in enumerate(columns):
+        column = column if order is None else column.take(order)
+        if multiline:
+            inside = pc.count_substring_regex(column, r"\r\n|\r|\n").to_numpy()
+            like_rows |= (inside > 0) & (pc.count_substring(column, delimiter).to_numpy() >= width - 1)
+            breaks += inside
+        columns[i] = pc.utf8_trim_whitespace(column)
+    grid = Grid(columns, sizes, np.arange(1, len(sizes) + 1) + breaks.cumsum() - breaks)
+    if like_rows.any():
+        _check_quotes(path, data, delimiter.encode(), grid.lines[like_rows], breaks[like_rows])
+        grid.notes.append(
+            f"A quoted cell on line {grid.lines[like_rows][0]} runs over several lines that look like rows. If they "
+            "are rows, remove its quotes."
+        )
+    return grid
 
 
-def _name_columns(table: Table, header: list[str]) -> None:
-    """Drop unnamed columns that are blank or a leading row index, and refuse other nameless or repeated ones."""
-    for i, name in enumerate(header):
-        if not name and any(row[i] and not (i == 0 and row[i].isdigit()) for row in table.rows):
-            raise DataError(f"{table.path}: column {i + 1} has values but no heading. Name it or remove it.")
-    table.columns = [name for name in header if name]
-    if len(table.columns) < len(header):
-        table.rows = [list(itertools.compress(row, header)) for row in table.rows]
-    keys = Counter(map(name_key, table.columns))
-    if repeated := [name for name in table.columns if keys[name_key(name)] > 1]:
-        raise DataError(f"{table.path} repeats the heading {repeated[0]!r}. Rename or remove one of them.")
+def _parse(data: bytes, delimiter: str, width: int, on_ragged: Any = None) -> list[pa.ChunkedArray]:
+    names = [str(i) for i in range(width)]
+    return pyarrow.csv.read_csv(
+        pa.BufferReader(data or b"\n"),
+        pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=_BLOCK_BYTES),
+        pyarrow.csv.ParseOptions(
+            delimiter=delimiter, newlines_in_values=True, ignore_empty_lines=False, invalid_row_handler=on_ragged
+        ),
+        pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), check_utf8=False),
+    ).columns
+
+
+def _column(part: list[pa.ChunkedArray], i: int, width: int) -> pa.ChunkedArray:
+    if i >= len(part):
+        return pa.chunked_array([pa.repeat("", len(part[0]))])
+    return part[i] if i <= width else pc.binary_join_element_wise(*part[i:], "")
+
+
+def _count_lines(data: bytes) -> int:
+    return data.count(b"\n") + data.count(b"\r") - data.count(b"\r\n") + (not data.endswith((b"\n", b"\r")))
+
+
+def _without_padding(data: bytes, delimiter: bytes) -> bytes:
+    """Remove the spaces that would hide an opening quote from Arrow, or that it would take for empty cells."""
+    start = rb"(?:\A|(?<=[%s\r\n]))" % re.escape(delimiter)
+    if delimiter == b" ":
+        return re.sub(rb"%s(?:(%s)| +)| +(?=[\r\n]|\Z)" % (start, _QUOTED), rb"\1", data)
+    if b'"' in data and b' "' in data:
+        return re.sub(rb"%s *+(%s)" % (start, _QUOTED), rb"\1", data)
+    return data
+
+
+def _check_quotes(path: Path, data: bytes, delimiter: bytes, firsts: np.ndarray, breaks: np.ndarray) -> None:
+    """Refuse a row of several lines unless its quotes are those of RFC 4180."""
+    mark = re.escape(delimiter)
+    cell = rb'(?:%s *|(?!")[^%s\r\n]*+)' % (_QUOTED, mark)
+    valid, lines = re.compile(rb"%s(?:%s%s)*" % (cell, mark, cell)), data.splitlines()
+    for first, more in zip(firsts.tolist(), breaks.tolist(), strict=True):
+        if not valid.fullmatch(b"\n".join(lines[first - 1 : first + more])):
+            raise DataError(f"{path}, line {first}: a quote is opened here and swallows the rows below. Close it.")

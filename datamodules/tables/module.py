@@ -1,35 +1,32 @@
-"""A CSV file with a domain column, a target column and features."""
+"""A table with a domain column, a target column and features."""
 
 import contextlib
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
 
 from datamodules.base import SplitDataModule
 from datamodules.errors import DataError, some
-from datamodules.names import index_names, name_key
-from datamodules.samples import STAGE_NAMES, Samples, fingerprints, target_kind
+from datamodules.names import name_key
+from datamodules.rating_headings import look_like_ratings
+from datamodules.samples import Samples, target_kind
 from datamodules.tables import columns
-from datamodules.tables.delimited import Table, read_table
-from datamodules.tables.targets import read_label, read_target
-
-
-class _Features(NamedTuple):
-    """A table's parsed feature columns, and the decimal mark that it was found to use."""
-
-    values: columns.Values
-    decimal: str | None
+from datamodules.tables.describing import describe_column, notes_on_wild_cells
+from datamodules.tables.header import NoHeader
+from datamodules.tables.reading import Parsed, Roles, read_samples
+from datamodules.tables.rules import LATEST, Rules, as_texts
+from datamodules.tables.sources import read_table
+from datamodules.tables.spellings import match_known
 
 
 class TableDataModule(SplitDataModule):
     """One sample per row. Scaling and categories are fitted on the training rows alone.
 
     Args:
-        root: The CSV file.
+        root: A CSV, Parquet or Excel file, or a folder with one per domain. In Python, also a DataFrame.
         domain: The column that names each row's domain.
         target: The column to predict, or a list of yes/no columns to predict together as a label set.
         task: By default read off the target, and asked for where whole numbers could mean either.
@@ -39,6 +36,13 @@ class TableDataModule(SplitDataModule):
         decimal: The decimal mark, for files that leave it ambiguous.
         encoding: The text encoding, if it is neither Unicode nor Windows-1252.
         split: A column that says train, val or test for each row, in place of a drawn split.
+        time: A column of dates or numbers. Each domain's latest rows are for testing, and those before for validation.
+        missing: What marks a missing cell, such as -9999. Once given, words such as NA are names unless listed.
+        numeric: Columns that hold amounts although they look like codes or an index.
+        day_first: Whether 01/02/2024 is in February, for files that leave it ambiguous.
+        merge_spellings: Take names that differ only in case or spacing, or as 7 and 7.0 do, for one.
+        clip_wild: Replace a feature's value that lies very far from all others by the nearest ordinary one.
+        reader: The version of the rules for reading. Runs of release 0.1.0 have 1, and keep it.
     """
 
     def __init__(
@@ -53,154 +57,143 @@ class TableDataModule(SplitDataModule):
         decimal: Literal[".", ","] | None = None,
         encoding: str | None = None,
         split: str | None = None,
+        time: str | None = None,
+        missing: Sequence[str | float] | None = None,
+        numeric: Sequence[str] = (),
+        day_first: bool | None = None,
+        merge_spellings: bool = True,
+        clip_wild: bool = True,
+        reader: int = LATEST,
         **kwargs: Any,
     ) -> None:
+        frame, root = (root, None) if isinstance(root, pd.DataFrame) else (None, root)  # before the options are stored
         super().__init__(**kwargs)
-        if task not in (None, "classification", "regression"):
-            raise DataError(f"task is {task!r}. Give classification or regression.")
-        self._target = [target] if isinstance(target, str) else [str(name) for name in target]
-        self._labels = None if isinstance(target, str) else self._target
-        if not self._target or len(set(map(name_key, self._target))) < len(self._target):
-            raise DataError(f"target is {target!r}. Name a column, or a list of distinct columns.")
-        if self._labels and task == "regression":
-            raise DataError("target is a list, which means a label set, and task is regression. Name one column.")
-        if name_key(domain) in map(name_key, self._target):
-            raise DataError(f"domain and target are both {domain!r}. Name two columns.")
-        if split and name_key(split) in map(name_key, [domain, *self._target]):
-            raise DataError(f"split is {split!r}, which is the domain or a target. Name a column of its own.")
-        self.root: Path | pd.DataFrame | None
-        if isinstance(root, pd.DataFrame):
-            self.root, self.hparams["root"] = root, None
-            self._hparams_initial["root"] = None
-            categorical = [*categorical, *map(str, root.select_dtypes(exclude="number").columns)]
-        else:
-            self.root = self._absolute("root", root)
-        self._domain, self._task, self._group, self._split = domain, task, group, split
-        self._ignore, self._categorical, self._decimal, self._text_encoding = ignore, categorical, decimal, encoding
-        self._read_for_model: Samples | None = None
-        self._encoded: tuple[_Features, columns.Encoding, np.ndarray] | None = None
+        if isinstance(self.hparams.get("root"), pd.DataFrame):  # a subclass's own argument
+            self.hparams["root"] = self._hparams_initial["root"] = None
+        self.root = self._absolute("root", root) if frame is None else frame
+        self._roles = Roles(
+            str(domain),
+            as_texts(target) if isinstance(target, list | tuple) else str(target),
+            task,
+            *(None if name is None else str(name) for name in (group, split, time)),
+            *map(as_texts, (ignore, categorical, numeric)),  # type: ignore[arg-type]
+        )
+        _check(self._roles)
+        markers = None if missing is None else tuple(as_texts(missing))
+        self._rules = Rules(reader, markers, merge_spellings, decimal, day_first)
+        self._text_encoding, self._clip_wild = encoding, clip_wild
+        self._read_for_model: tuple[tuple, Samples] | None = None
+        self._encoded: tuple[Parsed, columns.Encoding, np.ndarray] | None = None
 
     def _read(self, spec: dict[str, Any] | None = None) -> Samples:
-        """Read the table. A model's `spec` says what kind each column is; without one, the cells do."""
         if self.root is None:
-            raise DataError("No table was named. Set `root` to the CSV file.")
-        needed, others = [self._domain, *self._target], [*filter(None, (self._group, self._split)), *self._ignore]
-        table = read_table(self.root, needed if spec else needed + others + [*self._categorical], self._text_encoding)
-        table.usual_decimal = spec.get("decimal") if spec else None
-        values = self._read_features(table, set(map(name_key, needed + others)), spec)
-        domain_cells = table.text(self._domain)
-        domain_names, domains = index_names(domain_cells)
-        classes, targets, answers = self._read_targets(table, spec)
-        rows = zip(map(name_key, domain_cells), answers, *(cells.tolist() for cells in values.values()), strict=True)
-        keys = fingerprints(_numbered_copies(map(repr, rows)))
-        features = _Features(values, self._decimal or table.decimal_mark or table.usual_decimal)
-        samples = Samples(domain_names, classes, domains, targets, features, keys, keys, label_names=self._labels)
-        samples.problems = list(_notes(values))
-        if self._group and self._group in table:
-            samples.groups = fingerprints(map(name_key, table.text(self._group)))
-        if self._split and self._split in table and any(table.text(self._split, allow_empty=True)):
-            samples.stages = np.array(table.stages(self._split))
-        elif self._split:
-            samples.problems.append(f"The column {self._split!r} is empty or absent, so it states no split.")
-        return samples
-
-    def _read_features(self, table: Table, skipped: set[str], spec: dict[str, Any] | None) -> columns.Values:
-        names = {name_key(name): name for name in sorted(table.columns, key=name_key) if name_key(name) not in skipped}
-        if spec is None:
-            numeric = dict.fromkeys(map(name_key, self._categorical), False)
-        else:
-            numeric = _numeric(spec)
-            if differing := sorted(names.keys() ^ numeric.keys()):
+            raise DataError("No table was named. Set `root` to its file, or in Python to a DataFrame.")
+        roles = self._roles
+        try:
+            table = read_table(self.root, roles.essential if spec else roles.named, self._text_encoding, roles.domain)
+        except NoHeader as error:
+            if roles.domain in error.absent and look_like_ratings(error.nearest):
                 raise DataError(
-                    f"The column {some(differing)} is new or gone, compared with the model's training table. Give a "
-                    "table with the same features, or list a new column under ignore."
-                )
-        if not names:
-            raise DataError(f"{self.root} has no column left as a feature. Add one, or shorten ignore.")
-        return {
-            key: columns.read_values(table, name, numeric[key], self._decimal)
-            if key in numeric
-            else columns.read_feature(table, name, self._decimal)
-            for key, name in names.items()
-        }
-
-    def _read_targets(self, table: Table, spec: dict[str, Any] | None) -> tuple[list[str] | None, np.ndarray, list]:
-        """The classes, the targets, and each row's target as it goes into the row's fingerprint."""
-        if self._labels:
-            targets = np.column_stack([read_label(table, name) for name in self._labels])
-            return None, targets, targets[:, np.argsort([name_key(name) for name in self._labels])].tolist()
-        known = (spec or {}).get("classes") or []
-        task = self._task if spec is None else "classification" if known else "regression"
-        if spec and spec.get("labels"):
-            raise DataError(f"The model predicts the labels {some(spec['labels'])}. Give a list of them as target.")
-        classes, targets = read_target(table, self._target[0], task, self._decimal, known)
-        return classes, targets, [name_key(classes[i]) for i in targets.tolist()] if classes else targets[:, 0].tolist()
+                    f"{error} If these are ratings of items to rank, add --config movielens or use RatingsDataModule."
+                ) from error
+            raise
+        table.rules = self._rules.for_model(spec) if spec else self._rules
+        table.usual_decimal = spec.get("decimal") if spec else None
+        return read_samples(table, roles, spec)
 
     def _read_for(self, spec: dict[str, Any]) -> Samples:
         if "columns" not in spec:
             raise DataError("The model was not trained on a table. Give it data of the kind that it was trained on.")
+        rules = self._rules.for_model(spec)
+        if rules.stored() != self._rules.stored():  # the model's split was drawn from rows as its rules read them
+            self._rules = rules
+            self.hparams.update(
+                reader=rules.version, merge_spellings=rules.merge_spellings, missing=rules.stored()["missing"]
+            )
+            self._forget("_source", "_stages")
+        asked = (spec["columns"], spec.get("classes"), target_kind(spec), rules)
+        if self._read_for_model and self._read_for_model[0] == asked and _same_names(self._read_for_model[1], spec):
+            return self._read_for_model[1]
         with contextlib.suppress(DataError):  # a few rows may be readable only with the model's help
-            for samples in (self._read_for_model, self._source):
-                if samples is not None and _was_read_as(samples, spec):
-                    return samples
-        self._read_for_model = self._read(spec)
-        self.__dict__.setdefault("_source", self._read_for_model)
-        return self._read_for_model
+            if _was_read_as(self._source, spec):
+                return self._source
+        samples, own = self._read(spec), self.__dict__.get("_source")
+        if own is None or not np.array_equal(own.inputs.places.lines, samples.inputs.places.lines):
+            self._source = samples
+            self._forget("_stages")
+        self._read_for_model = (asked, samples)
+        return samples
 
     @property
     def _inputs(self) -> np.ndarray:
-        features, encoding = self._samples.inputs, self.spec["columns"]
-        if self._encoded is None or self._encoded[0] is not features or self._encoded[1] != encoding:
-            self._encoded = (features, encoding, columns.encode(features.values, encoding))
+        parsed, encoding = self._samples.inputs, self.spec["columns"]
+        if self._encoded is None or self._encoded[0] is not parsed or self._encoded[1] != encoding:
+            self._encoded = (parsed, encoding, columns.encode(parsed.features, encoding))
         return self._encoded[2]
 
     def _describe_inputs(self) -> dict[str, Any]:
-        (values, decimal), rows, model = self._samples.inputs, self._members("train")[0], self._model_spec or {}
-        encoding = model.get("columns") or columns.fit_encoding(values, rows)
-        means = columns.scaling(encoding, "mean", 0.0)
+        parsed, rows, model = self._samples.inputs, self._members("train")[0], self._model_spec or {}
+        clip_wild = self._clip_wild and parsed.rules.version > 1
+        encoding = model.get("columns") or columns.fit_encoding(parsed.features, rows, parsed.rules, clip_wild)
+        inputs = [scaling for column in encoding for scaling in columns.inputs_of(column)]
         return {
-            "input_shape": [len(means)],
+            "input_shape": [len(inputs)],
             "input_kind": "table",
-            "input_mean": means,
-            "input_std": columns.scaling(encoding, "std", 1.0),
-            "input_levels": model.get("input_levels") or columns.levels(values, encoding, rows),
+            "input_mean": [scaling["mean"] for scaling in inputs],
+            "input_std": [scaling["std"] for scaling in inputs],
+            "input_levels": model.get("input_levels") or columns.levels(parsed.features, encoding, rows),
             "columns": encoding,
-            "domain_column": self._domain,
-            "decimal": decimal,
+            "domain_column": self._roles.domain,
+            "decimal": parsed.decimal,
+            "reading": parsed.rules.stored(),
+            "left_out": parsed.left_out,
         }
 
+    def notes(self) -> list[str]:
+        parsed = self._samples.inputs
+        return [*notes_on_wild_cells(parsed.places, parsed.features, self.spec["columns"]), *super().notes()]
 
-def _numeric(spec: dict[str, Any]) -> dict[str, bool]:
-    """Whether each of a model's columns holds numbers."""
-    return {column["name"]: "mean" in column for column in spec["columns"]}
+    def summary(self) -> dict[str, Any]:
+        """Also each feature's kind and range, under "columns"."""
+        return super().summary() | {"columns": list(map(describe_column, self._samples.inputs.features.values()))}
+
+
+def _check(roles: Roles) -> None:
+    domain, *targets = map(name_key, roles.essential)
+    if roles.task not in (None, "classification", "regression"):
+        raise DataError(f"`task` is {roles.task!r}. Give classification or regression.")
+    if not targets or len(set(targets)) < len(targets):
+        raise DataError(f"target is {roles.target!r}. Name a column, or a list of distinct columns.")
+    if not isinstance(roles.target, str) and roles.task == "regression":
+        raise DataError("target is a list, which means a label set, and task is regression. Name one column.")
+    if domain in targets:
+        raise DataError(f"domain and target are both {roles.domain!r}. Name two columns.")
+    for option, name in (("split", roles.split), ("time", roles.time)):
+        if name and name_key(name) in (domain, *targets):
+            raise DataError(f"`{option}` is {name!r}, which is the domain or a target. Name a column of its own.")
+    if both := [name for name in roles.numeric if name_key(name) in map(name_key, roles.categorical)]:
+        raise DataError(f"{some(both)} is under both `numeric` and `categorical`. Take it out of one.")
+
+
+def _same_names(samples: Samples, spec: dict[str, Any]) -> bool:
+    """Whether no domain or class is another spelling of one of the model's."""
+    key = samples.inputs.rules.key
+    pairs = ((samples.domain_names, spec["domains"]), (samples.class_names or [], spec.get("classes") or []))
+    return not any(match_known(list(map(key, own)), list(map(key, known))) for own, known in pairs)
 
 
 def _was_read_as(samples: Samples, spec: dict[str, Any]) -> bool:
     """Whether reading the table again for this model would change nothing."""
-    values, decimal = samples.inputs
+    parsed, trained = samples.inputs, {column["name"]: column for column in columns.completed(spec["columns"])}
+    key, features = parsed.rules.key, parsed.features
     return (
-        {name: cells.dtype.kind == "f" for name, cells in values.items()} == _numeric(spec)
+        {name: feature.kind for name, feature in features.items()} == {name: c["kind"] for name, c in trained.items()}
         and samples.kind == target_kind(spec)
-        and set(map(name_key, samples.class_names or [])) <= set(map(name_key, spec.get("classes") or []))
-        and (decimal is not None or spec.get("decimal") != ",")
+        and set(map(key, samples.class_names or [])) <= set(map(key, spec.get("classes") or []))
+        and (parsed.decimal is not None or spec.get("decimal") != ",")
+        and _same_names(samples, spec)
+        and not (
+            parsed.rules.version > 1
+            and any(match_known(f.keys, trained[name].get("categories", ())) for name, f in features.items())
+        )
     )
-
-
-def _numbered_copies(rows: Iterator[str]) -> Iterator[str]:
-    """Equal rows can be different people, so each keeps an identity of its own."""
-    seen: Counter[str] = Counter()
-    for row in rows:
-        seen[row] += 1
-        yield f"{row} {seen[row]}"
-
-
-def _notes(values: columns.Values) -> Iterator[str]:
-    numbers = {name: cells for name, cells in values.items() if cells.dtype.kind == "f"}
-    for name, cells in numbers.items():
-        if count := np.isnan(cells).sum():
-            yield f"{name!r} is missing in {count} rows, which get the training mean."
-    for name, cells in values.items():
-        if name in numbers and len(cells) > 10 and (np.diff(np.sort(cells)) == 1).all():
-            yield f"{name!r} numbers the rows, and is used as a feature. If it is an identifier, list it under ignore."
-        if name not in numbers and len(set(cells)) > 1 and set(cells) <= STAGE_NAMES.keys():
-            yield f"{name!r} holds words such as train and test, and is used as a feature. To split by it, set split."

@@ -2,62 +2,121 @@
 
 import re
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from datamodules.errors import DataError
-from datamodules.names import MISSING, index_names, name_key
-from datamodules.tables.columns import holds_numbers
-from datamodules.tables.delimited import Table
+from datamodules.names import name_key, natural_order
+from datamodules.tables import fingerprints, numbers, wild
+from datamodules.tables.delimited import text_column
+from datamodules.tables.features import holds_numbers, is_typed_as_names
+from datamodules.tables.spellings import leave_out_missing, read_names, whole
+from datamodules.tables.table import Table
 
 _MOST_NUMBERED_CLASSES = 20
-_MISSING_TARGETS = MISSING - {"none", "-"}  # which can be classes
-_ANSWERS = (
-    dict.fromkeys(("1", "yes", "y", "true", "t"), 1.0)
-    | dict.fromkeys(("0", "no", "n", "false", "f"), 0.0)
-    | dict.fromkeys(_MISSING_TARGETS, np.nan)
-)
+_UNTRAINABLE = 1e6  # a target this many ranges away leaves the others no digits in float32
+_ANSWERS = dict.fromkeys(("1", "yes", "y", "true", "t"), 1.0) | dict.fromkeys(("0", "no", "n", "false", "f"), 0.0)
 
 
-def read_target(
-    table: Table, name: str, task: str | None, decimal: str | None, known_classes: Sequence[str] = ()
-) -> tuple[list[str] | None, np.ndarray]:
-    """The classes and each row's index among them, or None and each row's number."""
-    cells = table.text(name)
-    for row, cell in enumerate(cells):
-        if cell.casefold() in _MISSING_TARGETS:
-            raise table.error(row, f"the target is {cell!r}, which means missing. Remove the row.")
-    if known_classes and set(map(name_key, cells)) <= set(map(name_key, known_classes)):
-        return index_names(cells)
-    if task != "regression" and not holds_numbers(table, name):
-        return index_names(cells)
-    try:
-        values = table.numbers(name, decimal)
-    except DataError:
-        if task == "classification":
-            return index_names(cells)
-        raise
-    distinct, whole = len(np.unique(values)), bool((values == np.round(values)).all())
-    if task is None and whole and 2 < distinct <= _MOST_NUMBERED_CLASSES:
+class Targets(NamedTuple):
+    """What a table asks to predict."""
+
+    values: np.ndarray
+    field: fingerprints.Field  # how it goes into the rows' fingerprints
+    classes: list[str] | None = None
+    class_keys: list[str] | None = None  # the classes as fingerprints and the split know them
+
+
+def settle_task(table: Table, name: str, task: str | None) -> str:
+    """Leave out the rows that have no target, and return the task."""
+    if task is None and (is_typed_as_names(table, name) or not holds_numbers(table, name)):
+        task = "classification"
+    if task == "classification":
+        leave_out_missing(table, name, "class")
+        return task
+    leave_out_missing(table, name, "number")
+    distinct = np.unique(table.numbers(name))
+    if task is None and (distinct == np.round(distinct)).all() and 2 < len(distinct) <= _MOST_NUMBERED_CLASSES:
         raise DataError(
-            f"{table.path}: {name!r} holds {distinct} different whole numbers, which may be classes or amounts. Set "
-            "`task` to classification or regression."
+            f"{table.path}: {name!r} holds {len(distinct)} different whole numbers, which may be classes or amounts. "
+            "Set `task` to classification or regression."
         )
-    if task == "classification" or (task is None and distinct <= 2):
-        return index_names([f"{value:.15g}" for value in values])
-    return None, values.astype(np.float32)[:, None]
+    return task or ("classification" if len(distinct) <= 2 else "regression")
 
 
-def read_label(table: Table, name: str) -> np.ndarray:
-    """A column of 0/1, no/yes or false/true as floats, NaN where the answer is missing."""
-    cells, answers = table.text(name, allow_empty=True), {}
-    for cell in dict.fromkeys(cells):
-        answer = re.sub(r"^([01])[.,]0+$", r"\1", cell).casefold()  # pandas writes 1.0 in a column with gaps
-        if answer not in _ANSWERS:
+def read_amounts(table: Table, name: str) -> Targets:
+    """A column of numbers to regress on. A wild one gets a note, or an error if no training would survive it."""
+    values = table.numbers(name)
+    wild.note_markers(table, name, values)
+    low, high, _ = wild.ordinary_range(np.sort(values))
+    if (distances := np.maximum(low - values, values - high)).max() > 0:
+        if distances[row := int(distances.argmax())] > _UNTRAINABLE * (high - low) and table.rules.version > 1:
             raise table.error(
-                cells.index(cell),
+                row,
+                f"the target is {table.cell(name, row)}, and the others lie from {low:g} to {high:g}. Correct it, or "
+                "list it under `missing`.",
+            )
+        table.notes.append(
+            f"The target has {wild.describe(table, name, distances > 0)} far from the others ({low:g} to {high:g}). "
+            "It is used as it is. If it is wrong, correct it or list it under `missing`."
+        )
+    if table.type_of(name) != "number" and not numbers.all_match(table.cells(name), "^([^0]|0$|0[^0-9])"):
+        table.notes.append(f"{name!r} has leading zeros, and is read as amounts. If they are codes, set `task`.")
+    values = values.astype(np.float32)
+    return Targets(values[:, None], fingerprints.numbers_field(values))
+
+
+def _as_numbers(table: Table, names: Sequence[str]) -> list[str] | None:
+    """Each name as its number in the shortest spelling, if all are numbers."""
+    if not all(map(numbers.is_number, names)):
+        return None
+    cells, usual = text_column(names), table.rules.decimal or table.decimal_mark or table.usual_decimal or "."
+    mark = next((mark for mark in (usual, ".", ",") if numbers.fitting(cells, mark).all()), None)
+    return None if mark is None else [f"{value:.15g}" for value in numbers.parse(cells, mark)]
+
+
+def read_classes(table: Table, name: str, known: Sequence[str] = ()) -> Targets:
+    """A column of classes, named as they were typed. `known` are a model's classes."""
+    rules = table.rules
+    if rules.version == 1:  # which named classes after their numbers, so that 02 was 2
+        texts = table.distinct(name).texts
+        if not set(map(name_key, texts)) <= set(map(name_key, known)) and (short := _as_numbers(table, texts)):
+            table.data[table.heading(name)] = text_column(short).take(table.distinct(name).codes)
+    names = read_names(table, name, "class", known)
+    shown = list(names.shown)
+    if rules.merge_spellings and not known and all(re.fullmatch("[-+]?[0-9]+", whole(text)) for text in shown):
+        shown = list(map(whole, shown))
+        if changed := [text for text in names.shown if text not in shown]:
+            table.notes.append(
+                f"The classes in {name!r} are whole numbers, so {changed[0]!r} is written {whole(changed[0])!r}."
+            )
+    # Where that tells them apart, numbered classes are known by their numbers, so that no spelling moves the split.
+    every = list(dict.fromkeys([*known, *shown]))
+    short = _as_numbers(table, every) if rules.version > 1 else None
+    key_of = dict(zip(every, short if short and len(set(short)) == len(every) else map(rules.key, every), strict=True))
+    order = sorted(range(len(shown)), key=lambda i: natural_order(key_of[shown[i]]))
+    classes, codes = [shown[i] for i in order], np.argsort(order)[names.codes]
+    keys = [key_of[text] for text in classes]
+    return Targets(codes, fingerprints.names_field(keys, codes), classes, keys)
+
+
+def read_labels(table: Table, names: Sequence[str]) -> Targets:
+    """Columns of 0/1, no/yes or false/true as floats, NaN where the answer is missing."""
+    values = np.column_stack([_read_label(table, name) for name in names])
+    return Targets(values, fingerprints.lists_field(values[:, np.argsort([name_key(name) for name in names])]))
+
+
+def _read_label(table: Table, name: str) -> np.ndarray:
+    column, answers = table.distinct(name), _ANSWERS | dict.fromkeys(table.rules.markers("number"), np.nan)
+    found = []
+    for cell in column.texts:
+        answer = re.sub(r"^(-?[0-9]+)[.,]0+$", r"\1", cell).casefold()  # pandas writes 1.0 in a column with gaps
+        if answer not in answers:
+            raise table.error(
+                column.first_row(cell),
                 f"{cell!r} in {name!r} does not say whether the label applies. With a list as target, write 1 or 0, "
                 "yes or no, true or false, or nothing where it is unknown.",
             )
-        answers[cell] = _ANSWERS[answer]
-    return np.array([answers[cell] for cell in cells], dtype=np.float32)
+        found.append(answers[answer])
+    return np.array(found, dtype=np.float32)[column.codes]

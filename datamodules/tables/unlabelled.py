@@ -1,15 +1,62 @@
 """Read a table's rows for prediction."""
 
+import contextlib
+import logging
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
-import pandas as pd
+import numpy as np
+import torch
 
-from datamodules.tables.delimited import read_table
+from datamodules.samples import Chunks
+from datamodules.tables.columns import completed, encode_in_chunks
+from datamodules.tables.describing import notes_on_unseen, notes_on_wild_cells
+from datamodules.tables.features import read_feature
+from datamodules.tables.header import NoHeader
+from datamodules.tables.rules import Rules, as_texts
+from datamodules.tables.sources import Source, read_table
+from datamodules.tables.spellings import read_names
+from datamodules.tables.table import Table
+
+_ROWS_PER_CHUNK = 1024
 
 
-def read_columns(source: Path | pd.DataFrame, names: Sequence[str], options: dict[str, Any]) -> list[list[str]]:
-    """The cells of the named columns as they were typed, in the row order of `read_inputs`."""
-    table = read_table(source, names, options.get("encoding"))
+def _open(source: Source, names: Sequence[str], domain: str | None, options: dict[str, Any]) -> Table:
+    with contextlib.suppress(NoHeader):  # the domain may be a DataFrame's index, which is read only if asked for
+        if domain and hasattr(source, "index") and not isinstance(source, str):
+            return read_table(source, [*names, domain])
+    return read_table(source, names, options.get("encoding"), domain)
+
+
+def read_rows(source: Source, spec: dict[str, Any], options: dict[str, Any]) -> Chunks:
+    """Read every row, encoded as the training rows were. Domains come in the model's spelling, and "" where missing."""
+    encoding, domain = completed(spec["columns"]), spec["domain_column"]
+    table = _open(source, [column["heading"] for column in encoding], domain, options)
+    missing = tuple(as_texts(options["missing"])) if options.get("missing") else None
+    rules = Rules(missing=missing, decimal=options.get("decimal"), day_first=options.get("day_first"))
+    table.rules, table.usual_decimal = rules.for_model(spec), spec["decimal"]
+    features = {column["name"]: read_feature(table, column["name"], column["kind"], column) for column in encoding}
+    domains = None
+    if domain in table:
+        names = read_names(table, domain, "name", spec["domains"])
+        domains = np.array([key and text for key, text in zip(names.keys, names.shown, strict=True)], object)[
+            names.codes
+        ]
+    for note in (*table.notes, *notes_on_wild_cells(table, features, encoding), *notes_on_unseen(features, encoding)):
+        logging.getLogger(__name__).warning("%s", note)
+    for i, inputs in enumerate(encode_in_chunks(features, encoding, _ROWS_PER_CHUNK)):
+        rows = range(i * _ROWS_PER_CHUNK, i * _ROWS_PER_CHUNK + len(inputs))
+        stated = None if domains is None else domains[rows.start : rows.stop].tolist()
+        yield [str(row + 1) for row in rows], stated, torch.from_numpy(inputs)
+
+
+def read_columns(
+    source: Source, names: Sequence[str], options: dict[str, Any], spec: dict[str, Any] | None = None
+) -> list[list[str]]:
+    """The cells of the named columns as they were typed, in the row order of `read_inputs`.
+
+    With the model's `spec`, the header is found by its features too, and a file or sheet per domain is read as such.
+    """
+    features = [column["name"] for column in spec["columns"]] if spec else []
+    table = read_table(source, [*names, *features], options.get("encoding"), spec["domain_column"] if spec else None)
     return [table.text(name, allow_empty=True) for name in names]

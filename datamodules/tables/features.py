@@ -1,0 +1,160 @@
+"""Decide what each column of a table is: a number, a category, a date, or no feature at all."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from datamodules.errors import DataError
+from datamodules.names import name_key
+from datamodules.samples import STAGE_NAMES
+from datamodules.tables import dates, wild
+from datamodules.tables.numbers import all_match, is_number
+from datamodules.tables.spellings import read_names
+from datamodules.tables.table import Table
+
+_SAMPLE = 5000  # cells that decide the kind of a longer column
+_DECORATED = re.compile(r"[(]?[-+<>~]?\s?[$€£¥']?\s?[-+]?[0-9][0-9.,\s]*([%$€£¥)-]|\s[A-Za-z]{1,3})?")
+_NAMELESS = re.compile(r"unnamed:_[0-9]+(\.[0-9]+)?|\.\.\.[0-9]+|_index_level_[0-9]+_")
+_INDEX = re.compile(r"index|idx|level_0|row[_.]?(id|names?|no|num|number)?|obs|_n_|#|(.*[_.])?id")
+_POSTCODE = re.compile(r"(.*_)?(zip(_?code|5)?|post(al)?_?code|plz|fips)")
+_REMEDY = "list the column under `ignore` or `categorical`."
+
+
+@dataclass
+class Feature:
+    """A column that has been read."""
+
+    heading: str
+    kind: str
+    values: np.ndarray  # floats with NaN where missing, or each row's index among `keys`
+    keys: list[str] = field(default_factory=list)
+    spellings: dict[str, str] = field(default_factory=dict)
+    day_first: bool | None = None
+
+
+def _mostly(table: Table, name: str, test: Callable[[str], Any]) -> bool:
+    cells = table.present(name).drop_null()
+    if len(cells) > _SAMPLE:
+        cells = cells.take(np.linspace(0, len(cells) - 1, _SAMPLE).astype(np.int64))
+    counts = cells.value_counts().to_pylist()
+    return 2 * sum(entry["counts"] for entry in counts if test(entry["values"])) > len(cells)
+
+
+def holds_numbers(table: Table, name: str) -> bool:
+    """Whether a column is meant as numbers. One that is mostly so is, and `Table.numbers` then names its bad cell."""
+    if table.plain_numbers(name) is not None:
+        return True
+    return _mostly(table, name, lambda cell: is_number(cell) or _DECORATED.fullmatch(cell))
+
+
+def holds_dates(table: Table, name: str) -> bool:
+    """Whether a column is meant as dates."""
+    return table.plain_numbers(name) is None and _mostly(table, name, dates.is_date)
+
+
+def is_typed_as_names(table: Table, name: str) -> bool:
+    """Whether the source's type makes a column categories. Numbers that are text only for a marker among them are not."""
+    if table.type_of(name) != "text":
+        return table.type_of(name) == "category"
+    if all_match(table.cells(name), r"^[-+0-9.eE]*[0-9]$|^$"):
+        return True
+    return not all(map(is_number, table.present(name).drop_null().unique().to_pylist()))
+
+
+def _has_leading_zeros(table: Table, name: str) -> bool:
+    if table.type_of(name) == "number" or not all_match(table.cells(name)[:1], r"^[^.]*$|^\.$"):
+        return False
+    cells = table.present(name)
+    return all_match(cells, r"^[0-9]+(-[0-9]{4})?$") and not all_match(cells, r"^0$|^[1-9]")
+
+
+def _all_differ(values: np.ndarray | None) -> bool:
+    """Whether these are whole numbers, no two of them equal."""
+    if values is None or not all((part == np.floor(part)).all() for part in (values[:100], values)):
+        return False
+    return len(np.unique(values)) == len(values)
+
+
+def why_no_feature(table: Table, name: str) -> str | None:
+    """The note on a column that numbers the rows or states a split, and None for any other."""
+    key, values = name_key(name), table.plain_numbers(name)
+    if values is None:
+        words = {text.casefold() for text in table.cells(name).unique()[:20].to_pylist()} - {""}
+        if words <= STAGE_NAMES.keys() and len(stages := {STAGE_NAMES[word] for word in words}) > 1 and 0 in stages:
+            return f"{name!r} holds words such as train and test, and is left out. To split by it, set `split`."
+    if _NAMELESS.fullmatch(key):
+        is_index = name == table.columns[0] or _all_differ(values) or not any(table.distinct(name).texts)
+    elif name == "X" == table.columns[0]:  # what R's read.csv calls the row numbers that its write.csv wrote
+        is_index = _all_differ(values) and values is not None and (np.diff(values) > 0).all() and values[0] == 1
+    else:
+        named = _INDEX.fullmatch(key) or re.search("[a-z](Id|ID)$", name)
+        is_index = len(table) > 10 and _all_differ(values) and (named or _has_leading_zeros(table, name))
+    if is_index and not _POSTCODE.fullmatch(key):
+        return f"{name!r} only identifies the rows, and is left out. To use it, list it under `numeric`."
+    return None
+
+
+def read_feature(table: Table, name: str, kind: str, trained: dict[str, Any] | None = None) -> Feature:
+    """Read a column of a known kind. `trained` is its entry in a model's encoding."""
+    heading, trained = table.heading(name), trained or {}
+    if kind == "category":
+        names = read_names(table, heading, "category", trained.get("categories", ()))
+        return Feature(heading, kind, names.codes, names.keys, names.spellings)
+    if kind == "date":
+        days, day_first = dates.read_dates(table, heading, trained.get("day_first"))
+        return Feature(heading, kind, days, day_first=day_first)
+    values = table.numbers(heading, allow_missing=True)
+    wild.note_markers(table, heading, values)
+    return Feature(heading, kind, values)
+
+
+def guess_feature(table: Table, name: str, is_time: bool = False) -> Feature:
+    """Read a column whose kind was not stated, refusing one that is neither numbers, dates nor categories."""
+    kind, is_code = _guess_kind(table, name)
+    if is_time and kind == "category":
+        kind, is_code = "number" if holds_numbers(table, name) else "date", False
+    try:
+        feature = read_feature(table, name, kind)
+    except DataError as error:
+        raise DataError(f"{error} Or {_REMEDY}") from error
+    if kind == "date":
+        first, last = (dates.written(end.reduce(feature.values)) for end in (np.fmin, np.fmax))
+        order = {None: "", True: ", with the day first", False: ", with the month first"}[feature.day_first]
+        hint = "" if is_time else " To test on the latest rows, name it as `time`."
+        table.notes.append(f"{name!r} is read as dates from {first} to {last}{order}.{hint}")
+    elif is_code:
+        table.notes.append(
+            f"{name!r} looks like codes, and is read as categories. For amounts, list it under `numeric`."
+        )
+    elif len(feature.keys) > max(20, len(table) // 2) and table.type_of(name) != "category":
+        raise DataError(
+            f"{table.path}: {name!r} has {len(feature.keys)} different texts, like an identifier. Remove it, or {_REMEDY}"
+        )
+    elif (
+        kind == "number"
+        and not is_time
+        and len(table) > 10
+        and np.ptp(feature.values) == len(table) - 1
+        and _all_differ(feature.values)
+    ):
+        table.notes.append(
+            f"{name!r} numbers the rows, and is used as a feature. If it is an identifier, list it under `ignore`."
+        )
+    return feature
+
+
+def _guess_kind(table: Table, name: str) -> tuple[str, bool]:
+    """The kind, and whether the column is categories only because its numbers look like codes."""
+    if table.type_of(name) == "category":
+        return "category", False
+    if holds_dates(table, name):
+        return "date", False
+    if not holds_numbers(table, name):
+        return "category", False
+    postcode = _POSTCODE.fullmatch(name_key(name)) and all_match(table.present(name), r"^[0-9]+(\.0|[- ][0-9]+)?$")
+    if table.rules.version > 1 and (postcode or _has_leading_zeros(table, name)):
+        return "category", True
+    return "category" if is_typed_as_names(table, name) else "number", False

@@ -1,0 +1,182 @@
+"""From a table's cells to samples, given the roles of its columns."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from datamodules.errors import DataError, some
+from datamodules.names import name_key
+from datamodules.samples import Samples, fingerprints
+from datamodules.tables import targets
+from datamodules.tables.columns import Features, completed
+from datamodules.tables.dates import read_dates
+from datamodules.tables.features import Feature, guess_feature, holds_dates, holds_numbers, read_feature, why_no_feature
+from datamodules.tables.fingerprints import names_field, numbers_field, row_fingerprints
+from datamodules.tables.progress import progress
+from datamodules.tables.rules import Rules
+from datamodules.tables.spellings import leave_out_missing, read_names
+from datamodules.tables.table import Table
+
+
+@dataclass(frozen=True)
+class Roles:
+    """What the user has said about the columns. TableDataModule describes each."""
+
+    domain: str
+    target: str | list[str]
+    task: str | None
+    group: str | None
+    split: str | None
+    time: str | None
+    ignore: Sequence[str]
+    categorical: Sequence[str]
+    numeric: Sequence[str]
+
+    @property
+    def essential(self) -> list[str]:
+        """The columns that every labelled table has."""
+        return [self.domain, *([self.target] if isinstance(self.target, str) else self.target)]
+
+    @property
+    def not_features(self) -> list[str]:
+        """The columns that are no inputs."""
+        return [*self.essential, *filter(None, (self.group, self.split)), *self.ignore]
+
+    @property
+    def named(self) -> list[str]:
+        """Every column that an option names."""
+        return [*self.not_features, *filter(None, [self.time]), *self.categorical, *self.numeric]
+
+
+class Parsed(NamedTuple):
+    """A table's features, and how they were read."""
+
+    features: Features
+    left_out: list[str]  # the columns that were found to be no features
+    decimal: str | None
+    rules: Rules
+    places: Table  # without its cells; it names each row's line
+
+
+def read_samples(table: Table, roles: Roles, spec: dict[str, Any] | None) -> Samples:
+    """Read a table. A model's `spec` says what kind each column is; without one, the cells do."""
+    leave_out_missing(table, roles.domain, "name")
+    found = _read_targets(table, roles, spec)
+    domains = read_names(table, roles.domain, "name", spec["domains"] if spec else ())
+    features, left_out = _read_features(table, roles, spec)
+    groups, stages, times = (
+        _read_groups(table, roles.group),
+        _read_stages(table, roles.split),
+        _read_times(table, roles.time, features),
+    )
+    decimal = table.rules.decimal or table.decimal_mark or table.usual_decimal
+    table.forget_cells()
+    fields = [
+        names_field(f.keys, f.values) if f.kind == "category" else numbers_field(f.values) for f in features.values()
+    ]
+    keys = row_fingerprints([names_field(domains.keys, domains.codes), found.field, *fields], len(table))
+    return Samples(
+        domains.shown,
+        found.classes,
+        domains.codes.astype(np.int64),
+        found.values,
+        Parsed(features, left_out, decimal, table.rules, table),
+        keys,
+        keys,
+        groups,
+        stages,
+        [*table.notes, *_notes_on_gaps(features)],
+        label_names=None if isinstance(roles.target, str) else roles.target,
+        class_keys=found.class_keys,
+        times=times,
+    )
+
+
+def _read_targets(table: Table, roles: Roles, spec: dict[str, Any] | None) -> targets.Targets:
+    if not isinstance(roles.target, str):
+        return targets.read_labels(table, roles.target)
+    if spec and spec.get("labels"):
+        raise DataError(f"The model predicts the labels {some(spec['labels'])}. Give a list of them as target.")
+    known = (spec or {}).get("classes") or []
+    task = roles.task if spec is None else "classification" if known else "regression"
+    if targets.settle_task(table, roles.target, task) == "regression":
+        return targets.read_amounts(table, roles.target)
+    return targets.read_classes(table, roles.target, known)
+
+
+def _read_features(table: Table, roles: Roles, spec: dict[str, Any] | None) -> tuple[dict[str, Feature], list[str]]:
+    skipped = set(map(name_key, roles.not_features))
+    names = {name_key(name): name for name in sorted(table.columns, key=name_key) if name_key(name) not in skipped}
+    trained = {column["name"]: column for column in completed(spec["columns"])} if spec else {}
+    if spec:
+        kinds = {key: column["kind"] for key, column in trained.items()}
+        earlier = [*spec.get("left_out", ()), name_key(roles.time or "")]
+        left_out = [key for key in names if key not in kinds and (key in earlier or why_no_feature(table, names[key]))]
+        if differing := sorted((names.keys() - set(left_out)) ^ kinds.keys()):
+            raise DataError(
+                f"The column {some(differing)} is new or gone, compared with the model's training table. Give a "
+                "table with the same features, or list a new column under `ignore`."
+            )
+    else:
+        kinds = dict.fromkeys(map(name_key, roles.numeric), "number")
+        kinds |= dict.fromkeys(map(name_key, roles.categorical), "category")
+        left_out = []
+    features = {}
+    for key in progress([key for key in names if key not in left_out], "Reading columns", len(table) * len(names)):
+        may_go = table.rules.version > 1 and len(names) > len(left_out) + 1 and key != name_key(roles.time or "")
+        if key in kinds:
+            features[key] = read_feature(table, names[key], kinds[key], trained.get(key))
+        elif may_go and (note := why_no_feature(table, names[key])):
+            table.notes.append(note)
+            left_out.append(key)
+        else:
+            features[key] = guess_feature(table, names[key], is_time=key == name_key(roles.time or ""))
+    if not features:
+        raise DataError(f"{table.path} has no column left as a feature. Add one, or shorten `ignore`.")
+    return features, left_out
+
+
+def _read_groups(table: Table, name: str | None) -> np.ndarray | None:
+    if not name or name not in table:
+        return None
+    names = read_names(table, name, "name")
+    groups = fingerprints(names.keys)[names.codes]
+    if "" in names.keys:
+        alone = np.flatnonzero(names.codes == names.keys.index(""))
+        groups[alone] = alone
+        table.notes.append(f"{name!r} is missing in {len(alone):,} rows, each of which is a group of its own.")
+    return groups
+
+
+def _read_stages(table: Table, name: str | None) -> np.ndarray | None:
+    if name and name in table and any(table.distinct(name).texts):
+        return np.array(table.stages(name))
+    if name:
+        table.notes.append(f"The column {name!r} is empty or absent, so it states no split.")
+    return None
+
+
+def _read_times(table: Table, name: str | None, features: Features) -> np.ndarray | None:
+    if not name:
+        return None
+    if name not in table:
+        table.notes.append(f"The column {name!r} is absent, so the split is not by time.")
+        return None
+    if (feature := features.get(name_key(name))) and feature.kind != "category":
+        times = feature.values
+    elif holds_numbers(table, name) and not holds_dates(table, name):
+        times = table.numbers(name, allow_missing=True)
+    else:
+        times = read_dates(table, name)[0]
+    if (unknown := np.isnan(times)).all():
+        raise DataError(f"{table.path}: {name!r} is missing in every row. Fill it in, or leave `time` out.")
+    if unknown.any():
+        table.notes.append(f"{name!r} is missing in {unknown.sum():,} rows, which count as the earliest.")
+    return np.where(unknown, -np.inf, times)
+
+
+def _notes_on_gaps(features: Features) -> list[str]:
+    counts = {f.heading: int(np.isnan(f.values).sum()) for f in features.values() if f.kind != "category"}
+    return [f"{name!r} is missing in {n} rows, which get the training mean." for name, n in counts.items() if n]

@@ -1,0 +1,66 @@
+"""Find numbers that lie so far from all the others that they are hardly measurements."""
+
+import re
+
+import numpy as np
+
+from datamodules.tables.table import Table
+
+GAP = 30  # a wild cell lies this many times the range of the ordinary ones beyond them; a long tail has no such gap
+_FEWEST_CELLS = 10
+_FEWEST_UNUSUAL = 4  # in a column that is nearly constant, any other value would look wild
+_MARKER = re.compile(r"-9{2,}(\.9+)?|9{3,}(\.9+)?|-32768|-?32767|65535|-8{3,}|-7{3,}|-99+[78]")
+
+
+def ordinary_range(ordered: np.ndarray) -> tuple[float, float, bool]:
+    """The least and greatest of some sorted numbers without the wild ones, and whether they are enough to tell."""
+    count = len(ordered)
+    if count < _FEWEST_CELLS:
+        return (float(ordered[0]), float(ordered[-1]), False) if count else (0.0, 0.0, False)
+    edge, middle = count // 10, ordered[count // 2]
+    low, high = edge, count - 1 - edge
+    usual = slice(np.searchsorted(ordered, middle), np.searchsorted(ordered, middle, side="right"))
+    if count - (usual.stop - usual.start) < _FEWEST_UNUSUAL:
+        return float(ordered[0]), float(ordered[-1]), False
+    while usual.start - min(low, usual.start) + max(high + 1, usual.stop) - usual.stop < _FEWEST_UNUSUAL:
+        below, above = min(low, usual.start) - 1, max(high + 1, usual.stop)  # take in the nearest other value
+        if above == count or (below >= 0 and middle - ordered[below] < ordered[above] - middle):
+            low = below
+        else:
+            high = above
+    while True:
+        reach = GAP * (ordered[high] - ordered[low])
+        wider = (
+            int(np.searchsorted(ordered, ordered[low] - reach)),
+            int(np.searchsorted(ordered, ordered[high] + reach, side="right")) - 1,
+        )
+        if wider == (low, high):
+            break
+        low, high = wider
+    outside = np.concatenate([ordered[:low], ordered[high + 1 :]])
+    if len(np.unique(outside)) > max(3, count // 100):  # so many are a population of their own
+        low, high = 0, count - 1
+    return float(ordered[low]), float(ordered[high]), True
+
+
+def limits_of(low: float, high: float) -> list[float]:
+    """Where the wild values begin, given the range of the ordinary ones."""
+    return [low - GAP * (high - low), high + GAP * (high - low)]
+
+
+def describe(table: Table, name: str, rows: np.ndarray) -> str:
+    """Name the first of some cells with its line, and count the others."""
+    row, more = int(rows.argmax()), int(rows.sum()) - 1
+    return f"{table.cell(name, row)} on {table.place(row)}" + (f", and {more:,} more such," if more else "")
+
+
+def note_markers(table: Table, name: str, values: np.ndarray) -> None:
+    """Point out a least or greatest value, such as -9999, that stands apart and looks like a missing-value marker."""
+    for extreme in np.fmin.reduce(values), np.fmax.reduce(values):
+        if _MARKER.fullmatch(text := f"{extreme:.10g}") and len(rest := values[np.abs(values - extreme) > 0]):
+            gap = np.abs(rest - extreme).min()
+            if gap > np.ptp(rest) / 2 or extreme < 0 <= rest.min():
+                table.notes.append(
+                    f"{name!r} has {describe(table, name, values == extreme)} which may mark a missing value. If it "
+                    f"does, set `missing` to [{text}]."
+                )
