@@ -6,10 +6,15 @@ from typing import Any
 
 import yaml
 
+from cross_learning.cli.names_as_text import mark_as_text
 from cross_learning.errors import UsageError, require
 from datamodules.tables.text import read_text
 
 _INFINITY = re.compile(r"(?<![\w.\"'-])(?:inf|infinity)(?![\w\"']|\s*:)", re.IGNORECASE)
+_SAVED_BY_FIRST_RELEASE = (
+    {"domain", "target", "task", "group", "ignore", "categorical", "decimal", "encoding", "split_seed", "draw"},
+    {"format", "user_column", "item_column", "rating_column", "decimal", "encoding", "split_seed", "halvings"},
+)
 
 
 def presets() -> dict[str, Path]:
@@ -48,13 +53,22 @@ def _read_infinity(value: Any, key: str = "") -> Any:
     return float("inf") if "epsilon" in key and isinstance(value, str) and _INFINITY.fullmatch(value) else value
 
 
-def read_config(name: str) -> dict[str, Any]:
-    """Read a YAML file, or the preset of that name."""
+def keep_first_reader(data: Any) -> None:
+    """Give `reader: 1` to a data section that release 0.1.0 saved, which has all its other options written out."""
+    options = data.get("init_args") if isinstance(data, dict) else None
+    if isinstance(options, dict) and any(saved <= options.keys() for saved in _SAVED_BY_FIRST_RELEASE):
+        options.setdefault("reader", 1)
+
+
+def read_config(name: str, section: str = "") -> dict[str, Any]:
+    """Read a YAML file, or the preset of that name. It may hold just one `section`."""
     path = Path(name) if Path(name).is_file() else presets().get(name)
     if path is None:
         raise UsageError(f"--config {name} is neither a file nor a preset. The presets are {', '.join(presets())}.")
     try:
-        config = yaml.load(read_text(path).text, _StrictLoader)
+        loader = _StrictLoader(read_text(path).text)
+        mark_as_text(document := loader.get_single_node(), section)
+        config = document and loader.construct_document(document)
     except yaml.YAMLError as error:
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None) or "it is not YAML"
         raise UsageError(f"{path}{f', line {mark.line + 1}' if mark else ''}: {problem}. Correct the file.") from error
@@ -63,4 +77,5 @@ def read_config(name: str) -> dict[str, Any]:
         if config.get(name, {}) is None:
             del config[name]
     require(isinstance(config.get("sweep", {}), dict), f"{path}: sweep must be a section, with keys like seeds.")
+    keep_first_reader(config if section == "data" else config.get("data"))
     return _read_infinity(config)

@@ -5,6 +5,7 @@ import contextlib
 import pkgutil
 import re
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, NoReturn
 
 import yaml
@@ -14,10 +15,12 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 from cross_learning.cli.config_files import presets, read_config, spell_infinity
 from cross_learning.cli.flags import classes_of
+from cross_learning.cli.names_as_text import holds_names, typed_as_text
 from cross_learning.cli.parser_errors import one_line
 from cross_learning.core.methods.base import Method
 from cross_learning.errors import UsageError, require
 from cross_learning.training.distributed import check_world
+from datamodules.tables.sources import is_table
 
 Settings = dict[str, Any]
 DEFAULT_EPOCHS = 20
@@ -59,6 +62,7 @@ def _split_arguments(args: Sequence[str]) -> tuple[list[Settings], list[str]]:
         flag, joined, value = argument.partition("=")
         flag = re.sub(r"^(--model|--data)\.class_path$", r"\1", flag)
         needs_rewriting = re.fullmatch(rf"--.*(epsilon.*|method_options|{'|'.join(_FACTORIES)})", flag)
+        needs_rewriting = needs_rewriting or holds_names(flag)
         if not needs_rewriting and flag not in ("-c", "--config", "--model", "--data"):
             others.append(argument)
             continue
@@ -67,10 +71,11 @@ def _split_arguments(args: Sequence[str]) -> tuple[list[Settings], list[str]]:
         if flag in ("-c", "--config"):
             configs.append(read_config(value))
         elif needs_rewriting:
+            value = typed_as_text(flag, value)
             value = value if flag.startswith("--data") else spell_infinity(value)
             others += [flag, value.replace("class_path", _MASK)]
         elif value.endswith((".yaml", ".yml")):
-            configs.append({flag[2:]: read_config(value)})
+            configs.append({flag[2:]: read_config(value, flag[2:])})
         elif flag == "--model" and _is_method(value):
             others += ["--model.method", value]
         else:
@@ -113,7 +118,10 @@ def _implied_data(configs: list[Settings], typed: list[str]) -> str:
     if not given:
         return "datamodules.RotatedDigitsDataModule"
     key, path = given[-1]
-    if key == "root" and path.lower().endswith((".csv", ".tsv", ".txt", ".xlsx", ".xls")):
+    root, listed = Path(path).expanduser(), any(option == "manifest" for option, _ in given)
+    if key == "root" and is_table(root) and not (listed and root.is_dir()):
+        return "datamodules.TableDataModule"
+    if not listed and any(re.match(r"--data(\.init_args)?\.(domain|target)\b", argument) for argument in typed):
         return "datamodules.TableDataModule"
     return "datamodules.DomainFolderDataModule"
 

@@ -5,11 +5,12 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
+from cross_learning.cli.flags import with_flags
 from cross_learning.training.module import DomainModule
 from datamodules.errors import some
 
 _MOST_ROWS = 20
-_MOST_PROBLEMS = 5
+_MOST_PROBLEMS = 12
 
 
 def table(rows: Sequence[Sequence[object]]) -> str:
@@ -60,7 +61,7 @@ def describe_problems(problems: Sequence[str]) -> list[str]:
     """The first few of a data set's problems."""
     if len(problems) > _MOST_PROBLEMS:
         problems = [*problems[:_MOST_PROBLEMS], f"cross-learning inspect lists all {len(problems)} of these."]
-    return [f"Note: {problem}" for problem in problems]
+    return [f"Note: {with_flags(problem)}" for problem in problems]
 
 
 class EpochLines(Callback):

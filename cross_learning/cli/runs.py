@@ -8,6 +8,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from cross_learning.cli.config_files import keep_first_reader
 from cross_learning.cli.options import Settings
 from cross_learning.core.factories import UNSTORED
 from cross_learning.errors import UsageError, require
@@ -71,6 +72,7 @@ def stored_settings(checkpoint: dict[str, Any], resuming: bool) -> Settings:
     for section, key in (("model", "hyper_parameters"), ("data", "datamodule_hyper_parameters")):
         if entry[f"{section}_class"] not in (UNSTORED, "datamodules.DomainDataModule"):
             settings[section] = {"class_path": entry[f"{section}_class"], "init_args": dict(checkpoint.get(key, {}))}
+    keep_first_reader(settings.get("data"))
     trainer = {name: value for name, value in entry.get("trainer", {}).items() if name not in JOB_OPTIONS}
     if trainer.get("max_epochs") not in (None, -1):
         trainer.pop("max_steps", None)  # it only cut the earlier job short

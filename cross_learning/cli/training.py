@@ -160,6 +160,11 @@ def _save_config(run: Path, settings: Settings) -> None:
     write_text(run / "config.yaml", yaml.safe_dump(kept, sort_keys=False))
 
 
+def _say_notes(data: Any) -> None:
+    for line in describe_problems(data.notes()) if hasattr(data, "notes") else ():
+        _say(line)
+
+
 def _introduce(data: Any, run: Path, resumed: Path | None) -> None:
     if hasattr(data, "summary"):
         summary = data.summary()
@@ -168,6 +173,8 @@ def _introduce(data: Any, run: Path, resumed: Path | None) -> None:
         _say(describe_target(summary, 5))
         for line in describe_problems(summary["problems"]):
             _say(line)
+    else:
+        _say_notes(data)
     _say(f"Run: {run}" + (f", resumed from {resumed}" if resumed else ""))
 
 
@@ -204,6 +211,7 @@ def _evaluate(command: str, stage: str, args: Sequence[str]) -> None:
     if stage == "test" and isinstance(model, DomainModule) and hasattr(data, "use_all_for"):
         _prepare_other_data(model, data, checkpoint.get("datamodule_hyper_parameters", {}))
     getattr(trainer, command)(model, datamodule=data, verbose=False)
+    _say_notes(data)
     scores = _finite(trainer.callback_metrics)
     require(bool(scores), f"This run has no {stage} samples. Train with a --data.{stage}_fraction above 0.")
     if trainer.is_global_zero:

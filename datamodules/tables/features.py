@@ -56,7 +56,7 @@ def holds_dates(table: Table, name: str) -> bool:
 
 
 def is_typed_as_names(table: Table, name: str) -> bool:
-    """Whether the source's type makes a column categories. Numbers that are text only for a marker among them are not."""
+    """Whether the source's type makes a column categories. Numbers that a marker has turned into text are not."""
     if table.type_of(name) != "text":
         return table.type_of(name) == "category"
     if all_match(table.cells(name), r"^[-+0-9.eE]*[0-9]$|^$"):
@@ -131,7 +131,8 @@ def guess_feature(table: Table, name: str, is_time: bool = False) -> Feature:
         )
     elif len(feature.keys) > max(20, len(table) // 2) and table.type_of(name) != "category":
         raise DataError(
-            f"{table.path}: {name!r} has {len(feature.keys)} different texts, like an identifier. Remove it, or {_REMEDY}"
+            f"{table.path}: {name!r} has {len(feature.keys)} different texts, like an identifier. Remove it, or "
+            f"{_REMEDY}"
         )
     elif (
         kind == "number"

@@ -19,7 +19,7 @@ _NUMBERS = ("integer", "floating", "mixed-integer-float", "decimal")
 
 
 def from_frame(frame: pd.DataFrame, required: Sequence[str], path: Path | str = "The DataFrame") -> Table:
-    """The table that the frame's CSV would give, with the frame's types. The index counts only where it is asked for."""
+    """The table that the frame's CSV would give, with the frame's types. Its index is read only if required."""
     header, series = [str(name).strip() for name in frame.columns], [column for _, column in frame.items()]
     absent = set(map(name_key, required)) - set(map(name_key, header))
     for level, name in enumerate(frame.index.names):
