@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from lightning.pytorch import LightningDataModule
 from lightning.pytorch.utilities import move_data_to_device
+from lightning_utilities import apply_to_collection
 from torch.utils.data import DataLoader
 
 from datamodules.adoption import in_model_terms
@@ -279,7 +280,10 @@ class SplitDataModule(LightningDataModule, abc.ABC):
         return self._loader("test")
 
     def transfer_batch_to_device(self, batch: Batch, device: torch.device, dataloader_idx: int) -> Batch:
-        return batch | move_data_to_device({key: batch[key] for key in batch.keys() - {"sizes", "seed"}}, device)
+        moved = {key: batch[key] for key in batch.keys() - {"sizes", "seed"}}
+        if device.type == "mps":  # which has no float64
+            moved = apply_to_collection(moved, torch.Tensor, lambda x: x.float() if x.dtype == torch.float64 else x)
+        return batch | move_data_to_device(moved, device)
 
     def on_after_batch_transfer(self, batch: Batch, dataloader_idx: int) -> Batch:
         if "inputs" not in batch and self._resident is not None:

@@ -1,16 +1,17 @@
 """Cache entries that are built once, under a lock, and appear whole or not at all."""
 
+import errno
 import hashlib
 import os
 import shutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from filelock import FileLock
 
 from datamodules.errors import DataError
+from datamodules.locks import locked
 
 
 def default_cache_dir() -> Path:
@@ -23,20 +24,22 @@ def digest(value: object) -> str:
     return hashlib.sha256(ascii(value).encode()).hexdigest()[:16]
 
 
-def build_once(entry: Path, size: int, build: Callable[[Path], None]) -> Path:
-    """Have `build` fill a folder of about `size` bytes, unless it exists.
+def build_once(
+    entry: Path, size: int, build: Callable[[Path], None], is_whole: Callable[[Path], bool] = lambda entry: True
+) -> Path:
+    """Have `build` fill a folder of about `size` bytes, unless it exists and `is_whole`.
 
-    Ranks and jobs that start together wait for one builder. The system frees the lock of a builder that dies, and the
-    next one clears what it left. An entry named `FAMILY-VERSION` replaces the other versions of its family.
+    Ranks and jobs that start together wait for one builder. The lock of a builder that dies is freed, and the next one
+    clears what it left. An entry named `FAMILY-VERSION` replaces the other versions of its family.
     """
-    if entry.is_dir():
+    if entry.is_dir() and is_whole(entry):
         return entry
     family = entry.name.rpartition("-")[0]
     partial = entry.with_name(f"{family}.partial")
     try:
-        entry.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(entry.with_name(f"{family}.lock")):
-            if entry.is_dir():
+        with locked(entry.with_name(f"{family}.lock")):
+            # NFS remembers that the look-up above failed, and forgets it when the folder is listed.
+            if entry in entry.parent.iterdir() and is_whole(entry):
                 return entry
             shutil.rmtree(partial, ignore_errors=True)
             if size > (free := shutil.disk_usage(entry.parent).free):
@@ -47,11 +50,10 @@ def build_once(entry: Path, size: int, build: Callable[[Path], None]) -> Path:
             partial.mkdir()
             try:
                 build(partial)
-                outdated = list(entry.parent.glob(f"{family}-*"))
-                partial.rename(entry)
+                _put_in_place(partial, entry, is_whole)
             finally:
                 shutil.rmtree(partial, ignore_errors=True)
-            for old in outdated:
+            for old in set(entry.parent.glob(f"{family}-*")) - {entry}:
                 shutil.rmtree(old, ignore_errors=True)
     except OSError as error:
         raise DataError(
@@ -59,6 +61,26 @@ def build_once(entry: Path, size: int, build: Callable[[Path], None]) -> Path:
             "folder with room."
         ) from error
     return entry
+
+
+def _put_in_place(built: Path, entry: Path, is_whole: Callable[[Path], bool]) -> None:
+    """Replace a damaged entry, and keep a whole one that another node made unseen, since it may be in use."""
+    try:
+        built.rename(entry)
+    except OSError as error:
+        if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+            raise
+        if not is_whole(entry):
+            shutil.rmtree(entry)
+            built.rename(entry)
+
+
+def has_sizes(folder: Path, sizes: Mapping[str, int]) -> bool:
+    """Whether none of these files in a folder is missing or cut short."""
+    try:
+        return all((folder / name).stat().st_size >= size for name, size in sizes.items())
+    except OSError:
+        return False
 
 
 def write_chunks(path: Path, chunks: Iterable[bytes]) -> None:

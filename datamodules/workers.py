@@ -19,8 +19,10 @@ def outlive_stop_signals(worker: int) -> None:
     if not hasattr(signal, "sigwaitinfo"):
         return
 
+    parent = multiprocessing.parent_process()  # under forkserver, the system's parent is the server
+
     def wait_for_parent() -> None:
-        while signal.sigwaitinfo({signal.SIGTERM}).si_pid != os.getppid():
+        while signal.sigwaitinfo({signal.SIGTERM}).si_pid != (parent.pid if parent else os.getppid()):
             pass
         os._exit(0)
 

@@ -18,7 +18,8 @@ runs=$2 # on a disk that all nodes share
 
 # batch_size is over all GPUs, so their number changes the speed and not the steps.
 # Nodes with no network need `cross-learning prepare` with the same data and model options first.
-srun cross-learning fit \
+# Without --kill-on-bad-exit, the other ranks would wait half an hour for one that has failed.
+srun --kill-on-bad-exit=1 cross-learning fit \
     --data.root "$data" --data.cache_dir "$runs/cache" --data.batch_size 256 \
     --trainer.num_nodes "$SLURM_NNODES" --trainer.devices "$SLURM_NTASKS_PER_NODE" \
     --trainer.strategy ddp --trainer.precision bf16-mixed \

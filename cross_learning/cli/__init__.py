@@ -73,10 +73,14 @@ def main(args: Sequence[str] | None = None) -> None:
     except KeyboardInterrupt:
         raise SystemExit(130) from None
     except Exception as error:
+        from cross_learning.cli.failures import exit_if_rank
+
         if os.environ.get("CROSS_LEARNING_DEBUG") or not isinstance(error, (*wrong_input, TrainingError, OSError)):
+            exit_if_rank(1, error)
             raise
         from cross_learning.cli.flags import with_flags
 
         remedy = ". Check the path, its permissions and the free space." if isinstance(error, OSError) else ""
         print(f"error: {with_flags(str(error))}{remedy}", file=sys.stderr)
-        raise SystemExit(2 if isinstance(error, wrong_input) else 1) from None
+        exit_if_rank(status := 2 if isinstance(error, wrong_input) else 1)
+        raise SystemExit(status) from None

@@ -11,6 +11,7 @@ import yaml
 from cross_learning.cli import runs
 from cross_learning.cli.options import PlainParser
 from cross_learning.cli.predicting import open_model
+from cross_learning.cli.yaml_limits import check_yaml
 from cross_learning.core.factories import arguments_of, instantiate, resolve
 from cross_learning.errors import UsageError, require
 from cross_learning.files import replacing
@@ -40,7 +41,7 @@ def adapt(args: Sequence[str]) -> None:
         raise UsageError("This model was trained on Datasets from Python. Call model.adapt(datamodule) there.")
     section["init_args"].pop("manifest", None)  # which lists the earlier images
     section["init_args"] |= {"root": options.root} | _data_options(others, section["class_path"])
-    run = None if options.name is None else options.runs / options.name
+    run = None if options.name is None else runs.named_run(options.runs, options.name)
     require(not (run and (run / "checkpoints").exists()), f"{run} already holds a run. Give another --name.")
     started, data = time.monotonic(), instantiate(section)
     new = model.adapt(data, options.epochs)
@@ -60,6 +61,7 @@ def _data_options(args: list[str], class_path: str) -> dict[str, Any]:
         require(
             name in known and value is not None, f"{flag} is no option of adapt, or lacks its value. See its --help."
         )
+        check_yaml(str(value), flag)
         is_text = value != "null" and "str" in str(known[name].annotation) and not str(value).startswith("[")
         try:
             found[name] = (

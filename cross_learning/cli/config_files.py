@@ -1,4 +1,4 @@
-"""Find and read presets and YAML files."""
+"""Find and read presets and YAML files, and write a run's own."""
 
 import re
 from pathlib import Path
@@ -7,11 +7,15 @@ from typing import Any
 import yaml
 
 from cross_learning.cli.names_as_text import mark_as_text
+from cross_learning.cli.yaml_limits import MAX_BYTES, check_yaml, past_limit
 from cross_learning.errors import UsageError, require
+from cross_learning.files import write_text
 from cross_learning.presets import presets
 from datamodules.tables.text import read_text
 
 _INFINITY = re.compile(r"(?<![\w.\"'-])(?:inf|infinity)(?![\w\"']|\s*:)", re.IGNORECASE)
+# YAML that has been cut short is often still valid, and would repeat a run with defaults for the lost options.
+_FIRST_LINE, _LAST_LINE = "# A run's options, down to the line that ends them.", "# End of the options."
 _SAVED_BY_FIRST_RELEASE = (
     {"domain", "target", "task", "group", "ignore", "categorical", "decimal", "encoding", "split_seed", "draw"},
     {"format", "user_column", "item_column", "rating_column", "decimal", "encoding", "split_seed", "halvings"},
@@ -54,16 +58,29 @@ def keep_first_reader(data: Any) -> None:
         options.setdefault("reader", 1)
 
 
+def write_config(path: Path, settings: dict[str, Any]) -> None:
+    """Save the options that repeat a run."""
+    kept = {key: settings[key] for key in ("seed_everything", "model", "data", "trainer")}
+    write_text(path, f"{_FIRST_LINE}\n{yaml.safe_dump(kept, sort_keys=False)}{_LAST_LINE}\n")
+
+
 def read_config(name: str, section: str = "") -> dict[str, Any]:
     """Read a YAML file, or the preset of that name. It may hold just one `section`."""
     path = Path(name) if Path(name).is_file() else presets().get(name)
     if path is None:
         raise UsageError(f"--config {name} is neither a file nor a preset. The presets are {', '.join(presets())}.")
+    if path.stat().st_size > MAX_BYTES:
+        raise past_limit(path, "holds over 1 MiB")
+    check_yaml(text := read_text(path).text, path)
+    require(
+        _LAST_LINE in text or not text.startswith(_FIRST_LINE),
+        f"{path} has lost its end. Copy it again, or delete its first line if you shortened it.",
+    )
     try:
-        loader = _StrictLoader(read_text(path).text)
+        loader = _StrictLoader(text)
         mark_as_text(document := loader.get_single_node(), section)
         config = document and loader.construct_document(document)
-    except yaml.YAMLError as error:
+    except (yaml.YAMLError, ValueError) as error:  # the latter for a date or a number that cannot be
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None) or "it is not YAML"
         raise UsageError(f"{path}{f', line {mark.line + 1}' if mark else ''}: {problem}. Correct the file.") from error
     require(isinstance(config, dict), f"{path} holds no options. Give it sections such as model: and data:.")

@@ -14,13 +14,16 @@ from lightning.pytorch import LightningDataModule, LightningModule, Trainer, see
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 from cross_learning.cli.config_files import read_config, spell_infinity
+from cross_learning.cli.devices import chosen_devices
 from cross_learning.cli.flags import classes_of
 from cross_learning.cli.names_as_text import holds_names, typed_as_text
 from cross_learning.cli.parser_errors import one_line
+from cross_learning.cli.yaml_limits import PARSER_MODE, check_yaml
 from cross_learning.core.methods.base import Method
 from cross_learning.errors import UsageError, require
 from cross_learning.presets import DEFAULT_EPOCHS, presets
-from cross_learning.training.distributed import check_world
+from cross_learning.structured.module import LowRankStructuredPrediction
+from cross_learning.training.launchers import check_world
 from datamodules.tables.sources import is_table
 
 Settings = dict[str, Any]
@@ -71,6 +74,7 @@ def _split_arguments(args: Sequence[str]) -> tuple[list[Settings], list[str]]:
         if flag in ("-c", "--config"):
             configs.append(read_config(value))
         elif needs_rewriting:
+            check_yaml(value, flag)
             value = typed_as_text(flag, value)
             value = value if flag.startswith("--data") else spell_infinity(value)
             others += [flag, value.replace("class_path", _MASK)]
@@ -159,6 +163,7 @@ class Options(LightningCLI):
                 "description": f"--config takes a YAML file or a preset: {', '.join(presets())}. For a class's options "
                 "see --model.help FunctionalCrossLearning or --data.help DomainFolderDataModule.",
                 "exit_on_error": False,
+                "parser_mode": PARSER_MODE,
             },
             auto_configure_optimizers=False,
             load_from_checkpoint_support=False,
@@ -245,8 +250,13 @@ class Options(LightningCLI):
             config["logger"] = [*loggers, *_as_list(config["logger"])] or False
         if config["max_epochs"] is None:
             config["max_epochs"] = -1 if config["max_steps"] > 0 else DEFAULT_EPOCHS
+        typed_devices = any(re.match(r"--trainer\.devices\b", argument) for argument in self._typed)
+        ranks_items = issubclass(
+            pkgutil.resolve_name(self.settings["model"]["class_path"]), LowRankStructuredPrediction
+        )
+        config |= overrides
         try:
-            trainer = Trainer(**config | overrides)
+            trainer = Trainer(**config | chosen_devices(config, typed_devices, float64=ranks_items))
         except (ValueError, TypeError, RuntimeError, MisconfigurationException) as error:
             raise UsageError(f"{' '.join(str(error).split()).rstrip('.!')}. Check the --trainer options.") from error
         check_world(trainer)

@@ -1,8 +1,10 @@
 """The prepare command."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from lightning.pytorch import Trainer
+from lightning.pytorch.plugins.environments import LightningEnvironment
 
 from cross_learning.cli.options import Options
 from cross_learning.core.factories import instantiate
@@ -16,8 +18,11 @@ def prepare(args: Sequence[str]) -> None:
     data.prepare_data()
     if isinstance(model, DomainModule):
         model.build(data.spec)
-        trainer = Trainer(
-            accelerator=settings["trainer"]["accelerator"], devices=1, logger=False, enable_checkpointing=False
-        )
-        model.attach(data, trainer.strategy.root_device)
+        alone: dict[str, Any] = {
+            "devices": 1,
+            "plugins": [LightningEnvironment()],
+            "logger": False,
+            "enable_checkpointing": False,
+        }
+        model.attach(data, Trainer(accelerator=settings["trainer"]["accelerator"], **alone).strategy.root_device)
     print(f"Ready. The cache is in {data.cache_dir}" if hasattr(data, "cache_dir") else "This data needs no cache.")

@@ -6,13 +6,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
+from filelock import Timeout
 
 from cross_learning.cli.config_files import keep_first_reader
 from cross_learning.cli.options import Settings
 from cross_learning.core.factories import UNSTORED
 from cross_learning.errors import UsageError, require
 from cross_learning.training.checkpoints import KEY
+from datamodules.locks import locked
 
 _LOCK_SECONDS = 10  # how long to wait for an earlier job to exit
 # Trainer options that describe where and how long one job runs, and so may differ between the jobs of one run.
@@ -43,17 +44,20 @@ def exclusive(run: Path) -> Iterator[None]:
     """Keep a second job out of a run's folder."""
     with contextlib.ExitStack() as held:
         if is_first_process():
-            run.mkdir(parents=True, exist_ok=True)
             try:
-                held.enter_context(FileLock(run / ".lock", timeout=_LOCK_SECONDS))
+                held.enter_context(locked(run / ".lock", _LOCK_SECONDS))
             except Timeout:
                 raise UsageError(f"Another job is training in {run}. Wait for it, or give another --name.") from None
         yield
 
 
 def named_run(root: Path, name: str | None) -> Path:
-    """The run that `--ckpt_path last` means: the named one, or else the only one there is."""
+    """The named run's folder. Without a name it is the only run there is, as `--ckpt_path last` means it."""
     if name is not None:
+        require(
+            name.strip() and (parts := Path(name).parts) and ".." not in parts and not Path(name).anchor,
+            f"--name {name!r} is no folder within {root}. Give a plain name; --trainer.default_root_dir moves the runs.",
+        )
         return root / name
     runs = [root] if (root / "checkpoints").is_dir() else sorted(path.parent for path in root.glob("*/config.yaml"))
     require(len(runs) <= 1, f"{root} holds {len(runs)} runs. Say which with --name, or give the checkpoint's path.")

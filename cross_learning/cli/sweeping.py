@@ -4,12 +4,15 @@ import functools
 import hashlib
 import math
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
+from lightning.pytorch import Trainer
 from lightning.pytorch.cli import LightningArgumentParser
 
+from cross_learning.cli.devices import describe_devices
 from cross_learning.cli.options import Options, Settings
 from cross_learning.cli.printing import describe_problems, table
 from cross_learning.cli.runs import JOB_OPTIONS
@@ -23,6 +26,7 @@ from cross_learning.sweep.selection import Outcome
 from cross_learning.sweep.store import Store
 from cross_learning.training.callbacks import requeueing
 from datamodules.errors import some
+from datamodules.locks import locked
 
 _PerMethod = list[float] | dict[str, list[float]] | None
 _NOT_COMPARED = ("root", "manifest", "cache_dir", "num_workers", "download", "url")
@@ -104,43 +108,53 @@ def _describe(plan: Plan, data: Any, settings: Settings) -> tuple[Settings, Sett
     }
 
 
+def _trainers(options: Options, shard: slice) -> Callable[..., Trainer]:
+    """What makes each run's Trainer. Unless a device is named, the shards on one machine take its GPUs in turn."""
+    make = functools.partial(options.make_trainer, enable_progress_bar=False, enable_checkpointing=True)
+    if options.settings["trainer"]["devices"] == "auto":
+        on_cuda = make(devices=1).strategy.root_device.type == "cuda"
+        make = functools.partial(make, devices=[shard.start % torch.cuda.device_count()] if on_cuda else 1)
+    require(make().world_size == 1, "A sweep's runs take one device each. To use more, start one --shard per device.")
+    return make
+
+
 @requeueing()
 def sweep(args: Sequence[str]) -> None:
     """Run the methods over epsilon and seeds, select on validation, and report."""
     options = Options("sweep", args, _add_sweep_options)
     if not options.names_class("data"):
         options = Options("sweep", ["--config", "digits", *args], _add_sweep_options)
-    settings, runner = options.settings, None
-    store = Store(Path(settings["output"]))
+    settings, runner, lost = options.settings, None, ""
+    require(settings["output"].strip(), "--output is empty. Name the sweep's folder.")
+    store = Store(Path(settings["output"]), locked)
     if settings["report"]:
         store.load()
     else:
         plan, shard, data = _plan(settings), parse_shard(settings["shard"]), instantiate(settings["data"])
-        devices = 1 if settings["trainer"]["devices"] == "auto" else settings["trainer"]["devices"]
-        make_trainer = functools.partial(
-            options.make_trainer, devices=devices, enable_progress_bar=False, enable_checkpointing=True
-        )
-        ranks = make_trainer().world_size
-        require(ranks == 1, "A sweep's runs take one device each. To use more, start one --shard per device.")
+        make_trainer = _trainers(options, shard)
         shared, about_data = _describe(plan, data, settings)
         runner = Runner(settings, make_trainer, store, data)
-        for note in about_data["notes"]:
-            print(note)
+        print(describe_devices(make_trainer()), *about_data["notes"], sep="\n", flush=True)
         with store.lock():
             store.join(plan, shared, about_data)
             runner.derive_epsilons()
-        for candidate, seed in store.plan.runs()[shard]:
-            runner.run(candidate, seed)
+        runner.run_all(store.plan.runs()[shard])
     with store.lock():
         store.load()
         outcome = Outcome(store)
         if outcome.selected is not None and not outcome.unfinished("missing"):
-            if runner is not None and not store.checkpoint(outcome.selected).exists():
-                runner.run(outcome.selected, 0, again=True)  # further seeds have changed the choice
+            if runner is not None:
+                lost = runner.restore_checkpoint(outcome.selected)  # further seeds may have changed the choice
             for candidate in set(store.plan.candidates()) - {outcome.selected}:
                 shutil.rmtree(store.checkpoint(candidate).parent, ignore_errors=True)
         write_report(outcome)
     _print_outcome(outcome)
+    if outcome.broken:
+        raise TrainingError(
+            "Failed runs leave the comparison incomplete. Mend their causes, and start the sweep again."
+        )
+    if lost:
+        raise TrainingError(f"The best run's checkpoint could not be made again: {lost}")
 
 
 def _print_outcome(outcome: Outcome) -> None:
@@ -150,6 +164,7 @@ def _print_outcome(outcome: Outcome) -> None:
     for status in ("missing", "failed"):
         if names := outcome.unfinished(status):
             print(f"Runs {status}: {some(names, 3)}. The report lists them.")
+    for result in outcome.results.values():
+        if result["status"] == "missing" and "error" in result:
+            print(f"{result['error']} Start the sweep again to redo its run.")
     print(f"Report: {outcome.store.folder / 'report.html'}")
-    if outcome.unfinished("failed") and not any(result["status"] == "done" for result in outcome.results.values()):
-        raise TrainingError("Every run failed. See the reasons above.")

@@ -1,5 +1,6 @@
 """fit, validate and test."""
 
+import errno
 import json
 import math
 import sys
@@ -8,22 +9,24 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import yaml
 from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch.cli import LightningArgumentParser
 
 from cross_learning.cli import runs
+from cross_learning.cli.config_files import write_config
+from cross_learning.cli.devices import describe_devices
+from cross_learning.cli.failures import ending_ranks
 from cross_learning.cli.flags import with_flags
 from cross_learning.cli.implied_preset import lay_tables_preset
 from cross_learning.cli.options import Options, Settings
 from cross_learning.cli.printing import EpochLines, describe_problems, describe_target, results_table
 from cross_learning.core.factories import instantiate
 from cross_learning.errors import TrainingError, require
-from cross_learning.files import write_json, write_text
+from cross_learning.files import write_json
 from cross_learning.presets import DEFAULT_EPOCHS
 from cross_learning.training.callbacks import RunCheckpoints, StoreTrainerSettings
 from cross_learning.training.checkpoints import KEY, read_checkpoint
-from cross_learning.training.dashboard import run_logger
+from cross_learning.training.dashboard import naming_events, run_logger
 from cross_learning.training.inheriting import add_domains
 from cross_learning.training.leaks import split_of
 from cross_learning.training.module import DomainModule
@@ -47,7 +50,7 @@ def _open(command: str, args: Sequence[str]) -> tuple[Options, Path | None, dict
     options = Options(command, args, _add_run_options, before_checkpoint=True)
     given, name = options.settings["ckpt_path"], options.settings["name"]
     root = Path(options.settings["trainer"]["default_root_dir"] or ".")
-    path, run = given and Path(given), None if name is None else root / name
+    path, run = given and Path(given), None if name is None else runs.named_run(root, name)
     if given in ("last", "best"):
         run = runs.named_run(root, name)
         path = run / "checkpoints" / f"{given}.ckpt"
@@ -140,25 +143,21 @@ def fit(args: Sequence[str]) -> None:
         callbacks.append(saver)
     trainer = options.make_trainer(callbacks, [run_logger(run)], enable_progress_bar=bar)
     _introduce(data, run, path)
+    _say(describe_devices(trainer))
     try:
-        with runs.exclusive(run):
+        with runs.exclusive(run), ending_ranks(trainer), naming_events(run):
             if runs.is_first_process() and not (path and (run / "config.yaml").exists()):
-                _save_config(run, settings)
+                write_config(run / "config.yaml", settings)
             trainer.fit(model, datamodule=data, ckpt_path=path, weights_only=True)
     except TrainingError as error:
         kept = [file for name in ("last_good", "last") if (file := run / "checkpoints" / f"{name}.ckpt").exists()]
         raise TrainingError(f"{error} Last good checkpoint: {kept[0]}" if kept else str(error)) from error
     if trainer.is_global_zero:
-        _save_config(run, settings)
+        write_config(run / "config.yaml", settings)
         write_json(run / "metrics.json", metrics := _finite(trainer.callback_metrics))
         stages = ["train", "val"] if any(name.startswith("val/") for name in metrics) else ["train"]
         print(f"\n{results_table(model, metrics, stages)}\n" if metrics else "Stopped before an epoch's end.")
         _conclude(model, saver)
-
-
-def _save_config(run: Path, settings: Settings) -> None:
-    kept = {key: settings[key] for key in ("seed_everything", "model", "data", "trainer")}
-    write_text(run / "config.yaml", yaml.safe_dump(kept, sort_keys=False))
 
 
 def _say_notes(data: Any) -> None:
@@ -213,22 +212,37 @@ def _evaluate(command: str, stage: str, args: Sequence[str]) -> None:
     model.load_state_dict(checkpoint["state_dict"])
     if stage == "test" and isinstance(model, DomainModule) and hasattr(data, "use_all_for"):
         _prepare_other_data(model, data, checkpoint.get("datamodule_hyper_parameters", {}))
-    getattr(trainer, command)(model, datamodule=data, verbose=False)
+    _say(describe_devices(trainer))
+    with ending_ranks(trainer):
+        getattr(trainer, command)(model, datamodule=data, verbose=False)
     _say_notes(data)
     scores = _finite(trainer.callback_metrics)
     require(bool(scores), f"This run has no {stage} samples. Train with a --data.{stage}_fraction above 0.")
     if trainer.is_global_zero:
         ends = model.history[-1] if getattr(model, "history", None) else {}
         ends = ends | getattr(model, "domain_scores", {})
-        print(results_table(model, ends | scores, [stage]))
-        if stage == "test" and options.settings["trainer"]["logger"] is not False:
-            (logger := run_logger(run)).log_metrics(scores, step=_epochs_done(checkpoint) - 1)
-            logger.finalize("success")
-        scores = ends | scores
-        file = run / "metrics.json"
-        earlier = json.loads(file.read_bytes()) if file.exists() else {}
-        write_json(file, {name: value for name, value in earlier.items() if not name.startswith(f"{stage}/")} | scores)
-        print(f"\nCheckpoint: {path}\nMetrics: {file}")
+        print(f"{results_table(model, ends | scores, [stage])}\n\nCheckpoint: {path}")
+        try:
+            _store_scores(run / "metrics.json", stage, ends | scores)
+            if stage == "test" and options.settings["trainer"]["logger"] is not False:
+                with naming_events(run):
+                    (logger := run_logger(run)).log_metrics(scores, step=_epochs_done(checkpoint) - 1)
+                    logger.finalize("success")
+        except OSError as error:
+            if error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS):
+                raise
+            print(f"Note: {run} is read-only, so the scores are not saved.")
+
+
+def _store_scores(file: Path, stage: str, scores: dict[str, float]) -> None:
+    """Replace one stage's scores in a run's metrics."""
+    earlier, lost = {}, ""
+    try:
+        earlier = _finite(json.loads(file.read_bytes())) if file.exists() else {}
+    except (ValueError, TypeError, AttributeError):
+        lost = " (it was damaged, and now holds only these scores)"
+    write_json(file, {name: value for name, value in earlier.items() if not name.startswith(f"{stage}/")} | scores)
+    print(f"Metrics: {file}{lost}")
 
 
 def validate(args: Sequence[str]) -> None:

@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Iterator
 from numbers import Real
 from pathlib import Path
 from typing import Any, get_args
@@ -11,6 +12,8 @@ import torch
 from torch import Tensor
 
 from cross_learning.errors import require
+
+_CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 def check_choice(name: str, value: Any, literal: Any) -> None:
@@ -66,12 +69,18 @@ def free_memory(device: torch.device) -> int | None:
         os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"),
         _read_number("/proc/meminfo", "MemAvailable:", 1024),
     ]
-    # A container is killed at its own limit, however much the host has free.
-    for limit, used in (("memory.max", "anon "), ("memory/memory.limit_in_bytes", "total_rss ")):
-        path = Path("/sys/fs/cgroup", limit)
-        if (allowed := _read_number(path)) is not None:
-            limits.append(allowed - (_read_number(path.with_name("memory.stat"), used) or 0))
-    return min(limit for limit in limits if limit is not None)
+    return min(limit for limit in [*limits, *_room_in_cgroups()] if limit is not None)
+
+
+def _room_in_cgroups() -> Iterator[int]:
+    """A container or a SLURM job is killed at the limit of its cgroup or of any above it, whatever the host has free."""
+    lines = _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else []
+    own = {controllers: path.lstrip("/") for _, controllers, path in (line.split(":", 2) for line in lines)}
+    for controller, limit, used in (("", "memory.max", "anon "), ("memory", "memory.limit_in_bytes", "total_rss ")):
+        group = Path(own.get(controller, ""))
+        for folder in (_CGROUPS / controller / level for level in (group, *group.parents)):
+            if (allowed := _read_number(folder / limit)) is not None:
+                yield allowed - (_read_number(folder / "memory.stat", used) or 0)
 
 
 def _read_number(path: str | Path, prefix: str = "", unit: int = 1) -> int | None:

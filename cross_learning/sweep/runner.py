@@ -6,20 +6,21 @@ import math
 import shutil
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from filelock import Timeout
 from lightning.pytorch import Trainer, seed_everything
 
 from cross_learning.core.factories import instantiate
 from cross_learning.core.metrics import SummedMetric
-from cross_learning.errors import UsageError, require
+from cross_learning.errors import TrainingError, UsageError
 from cross_learning.sweep.plan import EXTREMES, Candidate, grid_below
 from cross_learning.sweep.store import Store
 from cross_learning.training.callbacks import RunCheckpoints, StoreTrainerSettings, save_checkpoint
 from cross_learning.training.checkpoints import load
-from cross_learning.training.dashboard import run_logger
+from cross_learning.training.dashboard import naming_events, run_logger
 from cross_learning.training.evaluation import Scoreboard
 
 
@@ -38,24 +39,56 @@ class Runner:
             self._data, self._data_seed = instantiate(section), seed
         return self._data
 
-    def run(self, candidate: Candidate, seed: int, again: bool = False) -> None:
+    def run_all(self, runs: Sequence[tuple[Candidate, int]]) -> None:
+        """Do these runs. One that another process is doing comes last, and is taken over if that does not finish it."""
+        taken = []
+        for run in runs:
+            try:
+                self.run(*run, wait=False)
+            except Timeout:
+                taken.append(run)
+        if taken:
+            print(f"Waiting for {len(taken)} run(s) that another process has started.", flush=True)
+        for run in taken:
+            self.run(*run)
+
+    def run(self, candidate: Candidate, seed: int, wait: bool = True) -> None:
         """Do a run unless it is finished. A failure is recorded, and is tried again by the next start."""
-        if self._store.result(candidate, seed)["status"] == "done" and not again:
-            return
+        with self._store.claim(candidate, seed, wait):
+            stored = self._store.result(candidate, seed)
+            if stored["status"] == "missing" and "error" in stored:
+                print(f"{stored['error']} Its run is done again.")
+            if stored["status"] != "done":
+                self._store.record(candidate, seed, *self._attempt(candidate, seed))
+
+    def restore_checkpoint(self, candidate: Candidate) -> str:
+        """Train a finished first seed again if its checkpoint is gone. Return the error if that fails."""
+        with self._store.claim(candidate, 0, wait=True):
+            if self._store.has_checkpoint(candidate):
+                return ""
+            result, rows = self._attempt(candidate, 0)
+            if result["status"] == "done":  # or else the earlier result stands
+                self._store.record(candidate, 0, result, rows)
+            return result.get("error", "")
+
+    def _attempt(self, candidate: Candidate, seed: int) -> tuple[dict[str, Any], dict[str, np.ndarray] | None]:
         started = time.monotonic()
         try:
-            result, rows = self._train(candidate, seed)
+            with naming_events(self._store.run_dir(candidate, seed)):
+                result, rows = self._train(candidate, seed)
             tag = f"val/{self._store.data['metric']}"
             note = f"  {tag} {result['metrics'][tag]:.4f}" if tag in result["metrics"] else ""
         except Exception as error:  # whatever one run does, the others go on
             result, rows = {"status": "failed", "error": " ".join(str(error).split()) or repr(error)}, None
+            result["crashed"] = not isinstance(error, TrainingError)  # a collapse is a finding about the setting
             note = f"  failed: {result['error']}"
-            shutil.rmtree(self._store.checkpoint(candidate, seed).parent, ignore_errors=True)
+            if not isinstance(error, OSError):  # after which the run can go on from its checkpoint
+                shutil.rmtree(self._store.checkpoint(candidate, seed).parent, ignore_errors=True)
         self._data.trainer = None
         gc.collect()  # a trainer and its module refer to each other, and may hold much of a GPU
         seconds = round(time.monotonic() - started, 1)
-        self._store.record(candidate, seed, result | {"seconds": seconds}, rows)
         print(f"{candidate} seed {seed}  {seconds:g} s{note}", flush=True)
+        return result | {"seconds": seconds}, rows
 
     def _train(self, candidate: Candidate, seed: int) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         settings, folder = self._settings, self._store.run_dir(candidate, seed)
@@ -64,7 +97,8 @@ class Runner:
         model = instantiate(self._store.plan.model(candidate))
         callbacks = [StoreTrainerSettings(settings), RunCheckpoints(run_dir=folder, every_epoch=False)]
         trainer = self._make_trainer(callbacks, [run_logger(folder)])
-        trainer.fit(model, datamodule=data, ckpt_path=checkpoint if checkpoint.exists() else None, weights_only=True)
+        resumed = checkpoint if self._store.has_checkpoint(candidate, seed) else None
+        trainer.fit(model, datamodule=data, ckpt_path=resumed, weights_only=True)
         if seed == 0:
             save_checkpoint(trainer, checkpoint)
         else:
@@ -88,9 +122,9 @@ class Runner:
     def _trained_extreme(self, name: str) -> Any:
         """The first seed's model of consensus or agnostic, at its middle learning rate."""
         candidate = Candidate(name, None, statistics.median_high(self._store.plan.lrs[name]))
-        self.run(candidate, 0, again=not self._store.checkpoint(candidate).exists())
-        failure = self._store.result(candidate, 0).get("error")
-        require(not failure, f"The {name} run failed, and the grid of epsilon depends on it: {failure}")
+        self.run(candidate, 0)
+        if failure := self._store.result(candidate, 0).get("error") or self.restore_checkpoint(candidate):
+            raise TrainingError(f"The {name} run failed, and the grid of epsilon depends on it: {failure}")
         return load(self._store.checkpoint(candidate))
 
     def derive_epsilons(self) -> None:

@@ -61,6 +61,14 @@ class Outcome:
         """The names of the runs that are missing, or have failed."""
         return [run[0].run_name(run[1]) for run, result in self.results.items() if result["status"] == status]
 
+    @functools.cached_property
+    def broken(self) -> bool:
+        """Whether failures spoil the comparison: a run crashed, or a method collapsed at every setting."""
+        failed = {run[0] for run, result in self.results.items() if result["status"] == "failed"}
+        left = {candidate.method for candidate in self.plan.candidates() if candidate not in failed}
+        crashed = any(result.get("crashed") for result in self.results.values())
+        return crashed or any(candidate.method not in left for candidate in failed)
+
     def _difference(self, first: Candidate, second: Candidate) -> tuple[np.ndarray, np.ndarray]:
         """The paired difference on test, with half its interval: for each domain, then overall."""
         rows, others = ([self.store.test_rows(c, seed) for seed in range(self.plan.seeds)] for c in (first, second))
@@ -105,7 +113,9 @@ class Outcome:
             return ["No candidate has finished all its seeds, so nothing is recommended yet."]
         so_far = " so far" if self.unfinished("missing") else ""
         lines = [f"Recommended{so_far}: {self.selected}, the best on validation."]
-        if self.selected.method in EXTREMES:
+        if failed := self.unfinished("failed"):
+            lines = [f"Best on validation of those that finished: {self.selected}. {len(failed)} run(s) failed."]
+        if self.selected.method in EXTREMES and not (so_far or self.broken):
             advice = "one model for all domains" if self.selected.method == "consensus" else "one model per domain"
             lines.append(f"The best choice is an extreme: train {advice}.")
         for method in EXTREMES:
@@ -150,7 +160,8 @@ class Outcome:
         """The contents of results.csv."""
         keys = sorted({key for result in self.results.values() for key in result.get("metrics", {})})
         keys.sort(key=lambda key: (not _FIRST_COLUMNS.match(key), key.count("/")))
-        rows: list[list[object]] = [["method", "epsilon", "lr", "seed", "status", "error", "seconds", *keys]]
+        own = ["method", "epsilon", "lr", "seed", "status", "error", "seconds"]
+        rows: list[list[object]] = [[*own, *(f"logged/{key}" if key in own else key for key in keys)]]
         for (candidate, seed), result in self.results.items():
             run = [candidate.method, candidate.epsilon, candidate.lr, seed]
             run += [result.get(key) for key in ("status", "error", "seconds")]

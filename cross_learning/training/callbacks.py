@@ -216,8 +216,10 @@ def requeueing() -> Iterator[None]:
 
 
 def _requeue() -> None:
-    if (job := os.environ.get("SLURM_JOB_ID")) is None:  # each job of an array has its own
+    if (job := os.environ.get("SLURM_JOB_ID")) is None:
         return
+    if array := os.environ.get("SLURM_ARRAY_JOB_ID"):  # the last task's job id is the array's, and means all its tasks
+        job = f"{array}_{os.environ['SLURM_ARRAY_TASK_ID']}"
     try:
         subprocess.run(["scontrol", "requeue", job], check=True)
     except (OSError, subprocess.CalledProcessError) as error:

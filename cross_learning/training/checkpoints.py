@@ -1,8 +1,10 @@
 """The checkpoint format: Lightning's, plus one entry of builtins and tensors under `KEY`."""
 
+import contextlib
 import copy
 import inspect
 import warnings
+import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -18,6 +20,7 @@ FORMAT = 1
 ESTIMATOR = "estimator"
 """Where a saved estimator keeps its own state, within our entry."""
 METHOD_WEIGHTS = "method_weights."
+_MOST_GROWTH = 200
 _RELEASED_KEYS = {"method.multipliers": "_extra_state"}
 
 
@@ -36,6 +39,13 @@ def header(checkpoint: object, source: object = "The checkpoint") -> dict[str, A
 def read_checkpoint(path: str | Path) -> dict[str, Any]:
     """Load and check a checkpoint, without unpickling any object."""
     require(Path(path).is_file(), f"There is no checkpoint at {path}. Look in the run's checkpoints folder.")
+    unpacked = 0
+    with contextlib.suppress(zipfile.BadZipFile, NotImplementedError, ValueError), zipfile.ZipFile(path) as archive:
+        unpacked = sum(member.file_size for member in archive.infolist())
+    require(
+        unpacked <= _MOST_GROWTH * Path(path).stat().st_size,
+        f"{path} unpacks to over {_MOST_GROWTH} times its size, and checkpoints are not compressed. Use the original.",
+    )
     try:
         checkpoint = torch.load(path, map_location="cpu", weights_only=True)
     except PermissionError:

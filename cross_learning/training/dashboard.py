@@ -1,7 +1,10 @@
 """Log scores by epoch, and lay out TensorBoard's overlaid charts and its table of hyper-parameters."""
 
+import contextlib
 import math
-from collections.abc import Mapping, Sequence
+import threading
+import traceback
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -70,6 +73,30 @@ def lay_out(module: LightningModule, metric: str) -> None:
         # `log_hyperparams` would write a made-up first value for each of the metrics.
         for summary in hparams(plain, {f"{stage}/{metric}": 0 for stage in ("train", "val", "test")}):
             logger.experiment.file_writer.add_summary(summary)
+
+
+@contextlib.contextmanager
+def naming_events(run: Path) -> Iterator[None]:
+    """Report a failed write of a run's events once, and with a path.
+
+    TensorBoard writes from a thread, which prints a traceback and then hands the same error, without a path, to us.
+    """
+    usual = threading.excepthook
+
+    def keep_quiet(crash: threading.ExceptHookArgs) -> None:
+        if not (isinstance(crash.exc_value, OSError) and type(crash.thread).__module__.startswith("tensorboard")):
+            usual(crash)
+
+    threading.excepthook = keep_quiet
+    try:
+        yield
+    except OSError as error:
+        frames = traceback.walk_tb(error.__traceback__)
+        if not any(frame.f_globals.get("__name__", "").startswith("tensorboard.") for frame, _ in frames):
+            raise
+        raise OSError(error.errno, error.strerror, str(run / "events.*")) from error
+    else:  # after a failure the thread may not have reached the hook yet
+        threading.excepthook = usual
 
 
 def run_logger(run: Path) -> TensorBoardLogger:

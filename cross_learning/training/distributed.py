@@ -1,37 +1,13 @@
 """The little that several ranks need beyond Lightning's DDP."""
 
-import os
 from collections.abc import Iterable
 
 import torch
 import torch.distributed as dist
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.plugins.environments import SLURMEnvironment, TorchElasticEnvironment
 from torch import Tensor
 
 from cross_learning.core.task_networks.base import trainable
-from cross_learning.errors import require
-from cross_learning.training.lightning_internals import forks_ranks
-
-
-def check_world(trainer: Trainer) -> None:
-    """Refuse a job whose launcher started another number of processes than the trainer expects."""
-    require(
-        not forks_ranks(trainer),
-        "Forked or spawned ranks cannot hand their networks back. Use the strategy ddp from a script, or one device.",
-    )
-    expected = trainer.num_devices * trainer.num_nodes
-    if TorchElasticEnvironment.detect():
-        launcher, started = "torchrun", int(os.environ["WORLD_SIZE"])
-    elif SLURMEnvironment.detect():
-        launcher, started = "SLURM", int(os.environ["SLURM_NTASKS"])
-    else:
-        return
-    require(
-        started == expected,
-        f"{launcher} started {started} task(s) for {trainer.num_devices} device(s) on {trainer.num_nodes} node(s). "
-        "Start one task per device, and set `devices` and `num_nodes` to match.",
-    )
 
 
 def share_from_first(tensors: Iterable[Tensor], trainer: Trainer) -> None:

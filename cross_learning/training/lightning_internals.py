@@ -17,6 +17,11 @@ def forks_ranks(trainer: Trainer) -> bool:
     return getattr(trainer.strategy, "_start_method", "popen") != "popen"
 
 
+def syncs_batch_norm(trainer: Trainer) -> bool:
+    """Whether the strategy will convert BatchNorm layers, as `sync_batchnorm` asks."""
+    return getattr(trainer.strategy, "_layer_sync", None) is not None
+
+
 def checkpoint_of(trainer: Trainer) -> dict[str, Any]:
     """What `Trainer.save_checkpoint` would write. Every rank must call this."""
     return trainer._checkpoint_connector.dump_checkpoint(weights_only=False)

@@ -18,7 +18,7 @@ from cross_learning.core.model import DomainNetworks
 from cross_learning.core.networks.table import TableNetwork
 from cross_learning.core.task_networks.base import trainable
 from cross_learning.errors import TrainingError, require
-from cross_learning.training import calibration, dashboard, distributed, inheriting, restoring
+from cross_learning.training import batch_norm, calibration, dashboard, distributed, inheriting, launchers, restoring
 from cross_learning.training.checkpoints import (
     KEY,
     StoredModule,
@@ -138,7 +138,7 @@ class DomainModule(DomainNetworks, StoredModule):
             restoring.attach(self, data, device)
 
     def setup(self, stage: str) -> None:
-        distributed.check_world(self.trainer)
+        launchers.check_world(self.trainer)
         self.seed = self.trainer.strategy.broadcast(self.seed)
         if not self.spec:
             self.build_for(self._data)
@@ -147,6 +147,8 @@ class DomainModule(DomainNetworks, StoredModule):
             not (raw_numbers and self.trainer.precision in ("bf16-true", "16-true")),
             f"{self.trainer.precision} would round features and targets before they are scaled. Use bf16-mixed.",
         )
+        if stage == "fit":
+            batch_norm.check_conversion(self)
         self.attach(self._data, self.trainer.strategy.root_device)
 
     # Training
@@ -167,6 +169,7 @@ class DomainModule(DomainNetworks, StoredModule):
     def on_train_start(self) -> None:
         steps = self.trainer.num_training_batches
         require(math.isfinite(steps), "The training loader has no length, and an epoch needs one. Give it __len__.")
+        batch_norm.warn_of_few_rows(self, len(self.trainer.train_dataloader or ()) or int(steps))
         self._counts = self.tensor(self.spec["counts"])
         by_sample = (self.method.weighting or self.hparams["weighting"]) == "sample"
         self._emphasis = self._counts / self._counts.mean() if by_sample else torch.ones_like(self._counts)

@@ -73,8 +73,10 @@ class Optimization:
         """A weight decay among the optimizer's init_args wins over the module's, and so does a method's `lr`."""
         make, offered = resolve(self._optimizer, "optimizer", OPTIMIZERS), self._offered | ({"lr": lr} if lr else {})
         require("lr" not in getattr(make, "keywords", ()), "The optimizer's init_args hold lr. Give it as `lr`.")
-        # A fused optimizer unscales fp16 gradients itself, which is too late for clipping.
-        may_fuse = self.clip is None or getattr(trainer.precision_plugin, "scaler", None) is None
+        # Under fp16 a fused optimizer unscales the gradients itself, which is too late for clipping. And if the scaler
+        # skips the first step, as it usually does, fused SGD is left with uninitialised momentum.
+        scaled = getattr(trainer.precision_plugin, "scaler", None) is not None
+        may_fuse = not scaled or (self.clip is None and self._optimizer != "momentum")
         if may_fuse and isinstance(self._optimizer, str) and self._optimizer in OPTIMIZERS:
             offered["fused"] = True
         accepted = set(inspect.signature(make).parameters) - set(getattr(make, "keywords", ()))
@@ -99,6 +101,9 @@ class Optimization:
             parameters = group["params"]
             group.clear()
             group.update(settings, params=parameters, lr=settings["lr"] * lr_factor)
+            for parameter in parameters if group.get("fused") else ():
+                if "step" in (state := optimizer.state.get(parameter, {})):  # on the CPU, if it was stored unfused
+                    state["step"] = state["step"].to(parameter.device, torch.float32)
         try:
             self.scheduler = make(optimizer, self.epochs(trainer)) if make is cosine else make(optimizer)
         except (TypeError, ValueError) as error:

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from datamodules.images.decoding import decode_images
-from datamodules.storage import ArrayFile, build_once, digest, write_chunks
+from datamodules.storage import ArrayFile, build_once, digest, has_sizes, write_chunks
 
 _VERSION = 1  # raise it when decoding gives other pixels
 
@@ -19,6 +19,10 @@ def _stamp(path: str) -> tuple[int, ...] | None:
     except OSError:
         return None
     return status.st_size, status.st_mtime_ns, status.st_mode
+
+
+def _failures(entry: Path) -> dict[int, str]:
+    return {int(i): reason for i, reason in json.loads((entry / "failures.json").read_bytes()).items()}
 
 
 def cached_images(source: object, paths: list[str], size: int, cache: Path) -> tuple[ArrayFile, np.ndarray, dict]:
@@ -41,10 +45,18 @@ def cached_images(source: object, paths: list[str], size: int, cache: Path) -> t
         write_chunks(folder / "contents", [np.array(contents, dtype=np.int64).tobytes()])
         write_chunks(folder / "failures.json", [json.dumps(failures).encode()])
 
+    def is_whole(entry: Path) -> bool:
+        try:
+            _failures(entry)
+        except (OSError, ValueError, AttributeError):
+            return False
+        return has_sizes(entry, sizes)
+
+    sizes = {"pixels": len(paths) * 3 * size * size, "contents": len(paths) * 8}
     name = f"images_{digest((source, size))}-{digest((_VERSION, paths, [_stamp(path) for path in paths]))}"
-    entry = build_once(cache / name, len(paths) * (3 * size * size + 8), build)
+    entry = build_once(cache / name, sum(sizes.values()), build, is_whole)
     return (
         ArrayFile(entry / "pixels", np.uint8, (len(paths), size, size, 3)),
         ArrayFile(entry / "contents", np.int64, (len(paths),))[:].copy(),
-        {int(i): reason for i, reason in json.loads((entry / "failures.json").read_bytes()).items()},
+        _failures(entry),
     )

@@ -19,7 +19,7 @@ from datamodules.images.manifest import read_manifest
 from datamodules.images.transforms import shift_and_flip, to_floats
 from datamodules.names import index_names, name_key
 from datamodules.samples import Samples, fingerprints
-from datamodules.storage import ArrayFile, build_once, default_cache_dir, digest, write_chunks
+from datamodules.storage import ArrayFile, build_once, default_cache_dir, digest, has_sizes, write_chunks
 
 _IMAGENET = {"input_mean": [0.485, 0.456, 0.406], "input_std": [0.229, 0.224, 0.225]}
 _ENCODING_BATCH = 32
@@ -135,5 +135,11 @@ class DomainFolderDataModule(SplitDataModule):
 
         shape = (pixels.shape[0], *features(0, 1).shape[1:])
         entry = pixels.path.parent / f"features_{digest((identity, shape))}-1"
-        build_once(entry, 4 * int(np.prod(shape)), lambda folder: write_chunks(folder / "features", chunks()))
+        size = 4 * int(np.prod(shape))
+        build_once(
+            entry,
+            size,
+            lambda folder: write_chunks(folder / "features", chunks()),
+            lambda folder: has_sizes(folder, {"features": size}),
+        )
         self._features = ArrayFile(entry / "features", np.float32, shape)

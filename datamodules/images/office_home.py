@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from filelock import FileLock
 
 from datamodules.archives import unpack
 from datamodules.errors import DataError, some
 from datamodules.images.files import Listing
 from datamodules.images.module import DomainFolderDataModule
+from datamodules.locks import locked
 
 _HOME = "https://www.hemanthdv.org/officeHomeDataset.html"
 _ARCHIVE = "OfficeHomeDataset_10072016.zip"
@@ -86,9 +86,8 @@ def _download(url: str, target: Path, md5: str) -> None:
     remedy = "Download it in a browser and give its path as root, or set url to a mirror."
     try:
         socket.setdefaulttimeout(60)  # torch sets none, and would wait for ever on a stalled server
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(target.with_name(f".{target.name}.lock")):
-            if not target.exists():
+        with locked(target.with_name(f".{target.name}.lock")):
+            if target not in target.parent.iterdir():  # NFS may remember that it did not exist
                 torch.hub.download_url_to_file(url, str(partial), progress=sys.stderr.isatty())
                 with partial.open("rb") as file:
                     found = hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False)).hexdigest()

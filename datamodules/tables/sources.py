@@ -12,6 +12,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from datamodules.archives import open_zip
 from datamodules.errors import DataError, some
 from datamodules.names import name_key
 from datamodules.tables import numbers, workbooks
@@ -33,7 +34,7 @@ def is_table(path: Path) -> bool:
         inner = (entry for entry in path.iterdir() if entry.is_dir() and not _HIDDEN.match(entry.name))
         return all("=" in entry.name for entry in inner) and bool(_files_in(path))
     if path.suffix.lower() == ".zip" and zipfile.is_zipfile(path):
-        with contextlib.suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        with contextlib.suppress(zipfile.BadZipFile), open_zip(path) as archive:
             return len(names := files_in_zip(archive)) == 1 and Path(names[0]).suffix.lower() in _SUFFIXES
     return plain_name(path).suffix.lower() in _SUFFIXES
 

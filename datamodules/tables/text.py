@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import charset_normalizer
 import pyarrow as pa
 
+from datamodules.archives import allowed_size, check_growth, open_zip
 from datamodules.errors import DataError, some
 
 MAX_BYTES = 2**30
@@ -31,7 +32,7 @@ def files_in_zip(archive: zipfile.ZipFile) -> list[str]:
 
 
 def _only_file_in(path: Path) -> Any:
-    with zipfile.ZipFile(path) as archive:
+    with open_zip(path) as archive:
         if len(names := files_in_zip(archive)) != 1:
             raise DataError(f"{path} holds {len(names)} files ({some(names, 3)}). Unpack it, and give the folder.")
         return archive.open(names[0])
@@ -66,11 +67,12 @@ def read_bytes(path: Path) -> bytes:
         return path.read_bytes()
     try:
         with unpack(path) as file:
-            raw = file.read(MAX_BYTES + 1)
+            raw = file.read(min(MAX_BYTES, allowed_size(path)) + 1)
     except PermissionError:
         raise
     except (OSError, EOFError, RuntimeError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
         raise DataError(f"{path} cannot be unpacked ({error}). Get it again, or correct its name.") from error
+    check_growth(path, len(raw))
     check_size(path, len(raw))
     return raw
 

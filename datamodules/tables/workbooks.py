@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import python_calamine
 
+from datamodules.archives import open_zip
 from datamodules.errors import DataError
 from datamodules.tables.delimited import Grid, text_column
 from datamodules.tables.header import SEARCHED_ROWS, find_header, table_under
@@ -22,7 +23,7 @@ def read_sheets(path: Path) -> dict[str, Sheet]:
     """The rows of every visible sheet that has any, from its first row on."""
     try:
         if zipfile.is_zipfile(path):
-            with zipfile.ZipFile(path) as archive:
+            with open_zip(path) as archive:
                 check_size(path, sum(entry.file_size for entry in archive.infolist()))
         with path.open("rb") as file:
             book = python_calamine.CalamineWorkbook.from_filelike(file)

@@ -1,0 +1,42 @@
+"""What dividing a batch among domains and ranks does to BatchNorm."""
+
+from typing import Any
+
+from lightning.pytorch.utilities import rank_zero_warn
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from cross_learning.core.task_networks.copies import Copies
+from cross_learning.errors import require
+from cross_learning.training.lightning_internals import syncs_batch_norm
+
+_LEAST_ROWS = 8
+
+
+def _layers(network: nn.Module | None) -> list[nn.Module]:
+    return [] if network is None else [layer for layer in network.modules() if isinstance(layer, _BatchNorm)]
+
+
+def check_conversion(model: Any) -> None:
+    """Refuse sync_batchnorm for layers that do more than normalise, since torch's converter drops the rest."""
+    for layer in _layers(model) if syncs_batch_norm(model.trainer) else ():
+        require(
+            type(layer).forward in (_BatchNorm.forward, nn.SyncBatchNorm.forward),
+            f"`sync_batchnorm` would replace {type(layer).__name__} and drop its activation. Leave it out, and raise "
+            "`batch_size`.",
+        )
+
+
+def warn_of_few_rows(model: Any, steps: int) -> None:
+    """Warn if a BatchNorm layer that trains sees too few rows in a step for its statistics."""
+    counts, ranks = [count for count in model.spec["counts"] if count], model.trainer.world_size
+    by_domain = isinstance(model.tasks, Copies) and _layers(model.tasks)
+    layers = [layer for layer in by_domain or _layers(model) if layer.training]
+    divided = any(not isinstance(layer, nn.SyncBatchNorm) for layer in layers) and ranks > 1
+    rows = round((min(counts) if by_domain else sum(counts)) / steps / (ranks if divided else 1))
+    if layers and rows < _LEAST_ROWS:
+        share = " of the smallest domain" * bool(by_domain) + f" on each of {ranks} ranks" * divided
+        rank_zero_warn(
+            f"BatchNorm gets about {max(rows, 2)} rows{share} in a step, and fewer than {_LEAST_ROWS} can cost much "
+            f"accuracy. Raise the data's batch_size, {'use fewer devices, ' * divided}or take a network with GroupNorm."
+        )
