@@ -1,7 +1,8 @@
-"""The headings that ratings files usually have."""
+"""The names and headings that ratings files usually have."""
 
 import re
 from collections.abc import Sequence
+from pathlib import Path
 
 from datamodules.names import name_key
 
@@ -26,3 +27,11 @@ def look_like_ratings(row: Sequence[str]) -> bool:
     if all(usual_heading(role, row) for role in DEFAULTS):
         return True
     return bool(re.fullmatch(r"[0-9]+(::|,)[0-9]+\1[0-9.]+(\1[0-9]+)?", ",".join(row)))
+
+
+def named_like_ratings(root: object) -> bool:
+    """Whether a path is, or is a folder that holds, a file with the name of a well-known set's ratings."""
+    if not isinstance(root, str | Path):
+        return False
+    files = Path(root).iterdir() if Path(root).is_dir() else [Path(root)]
+    return any(re.fullmatch(r"u\.data|ratings\..+|jester.*", file.name.lower()) for file in files)

@@ -11,7 +11,7 @@ import pandas as pd
 from datamodules.base import SplitDataModule
 from datamodules.errors import DataError, some
 from datamodules.names import name_key
-from datamodules.rating_headings import look_like_ratings
+from datamodules.rating_headings import look_like_ratings, named_like_ratings
 from datamodules.samples import Samples, target_kind
 from datamodules.tables import columns
 from datamodules.tables.describing import describe_column, notes_on_wild_cells
@@ -92,7 +92,7 @@ class TableDataModule(SplitDataModule):
         try:
             table = read_table(self.root, roles.essential if spec else roles.named, self._text_encoding, roles.domain)
         except NoHeader as error:
-            if roles.domain in error.absent and look_like_ratings(error.nearest):
+            if (roles.domain in error.absent and look_like_ratings(error.nearest)) or named_like_ratings(self.root):
                 raise DataError(
                     f"{error} If these are ratings of items to rank, add --config movielens or use RatingsDataModule."
                 ) from error
