@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, get_args
 
+from cross_learning.cli.printing import describe_problems
 from cross_learning.errors import require
 from cross_learning.structured.module import LowRankStructuredPrediction
 from cross_learning.training.checkpoints import read_checkpoint
@@ -14,6 +15,7 @@ from datamodules.ratings.files import Format
 
 _COLUMNS = ("user_column", "item_column", "rating_column")
 _FILE_OPTIONS = ("format", *_COLUMNS, "decimal", "encoding")
+_RULES = ("missing", "merge_spellings", "reader")
 
 
 def add_options(group: Any) -> list[argparse.Action]:
@@ -33,11 +35,13 @@ def ranked_rows(
     require(options.top >= 0, f"--top is {options.top}. Give a number of items, or 0 for all.")
     data = _ratings(options, read_checkpoint(options.ckpt_path).get("datamodule_hyper_parameters", {}))
     ranked = set(model.items)
-    unknown = [item for item in data.ratings.items if item not in ranked]
+    unknown = [item for item in data.ratings.spelt_as(model.items) if item not in ranked]
     require(
         len(unknown) < len(data.ratings.items),
         f"{data.hparams['root']} rates none of the model's items ({some(model.items, 4)}). Use the same item ids.",
     )
+    for line in describe_problems(data.notes()):
+        print(line)
     if unknown:
         print(f"Note: the model does not rank {some(unknown, 4)}, so ratings of them are not used.")
     data.items = model.items
@@ -47,10 +51,11 @@ def ranked_rows(
 
 def _ratings(options: argparse.Namespace, stored: dict[str, Any]) -> RatingsDataModule:
     """The ratings to rank from. A file other than the fit's must have the same headings, but not the same format."""
-    inherited = _FILE_OPTIONS if options.inputs is None else _COLUMNS
+    inherited = (*(_FILE_OPTIONS if options.inputs is None else _COLUMNS), *_RULES)
     given = {name: getattr(options, name) for name in _FILE_OPTIONS if getattr(options, name)}
     root = options.inputs or stored.get("root")
     require(root is not None, "The checkpoint names no ratings file. Give --inputs.")
+    stored = {"reader": 1} | stored  # release 0.1.0 stored none
     return RatingsDataModule(root, **{name: stored[name] for name in inherited if name in stored} | given)
 
 

@@ -52,7 +52,9 @@ def read_triples(path: Path, columns: Sequence[str], rules: Rules, encoding: str
 
 
 def _is_rating(cells: Sequence[str]) -> bool:
-    cells = [cell.strip() for text in cells for cell in text.split("::") if cell.strip()]
+    if len(cells) == 1:
+        cells = cells[0].split("::" if "::" in cells[0] else None)
+    cells = [cell.strip() for cell in cells if cell.strip()]
     return len(cells) in (3, 4) and is_number(cells[2])
 
 

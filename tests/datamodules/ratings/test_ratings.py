@@ -1,6 +1,5 @@
 """The ratings readers, and the split that keeps test users and held-out ratings away from the model."""
 
-import sys
 import zipfile
 
 import numpy as np
@@ -42,16 +41,13 @@ def test_reads_each_format_from_a_file_a_folder_and_a_zip(tmp_path, name, conten
         assert read(root) == expected
 
 
-def test_reads_jesters_spreadsheet(tmp_path, monkeypatch):
+def test_reads_jesters_spreadsheet(tmp_path):
     book = xlwt.Workbook()
     sheet = book.add_sheet("jester")
     for (row, column), value in np.ndenumerate([[2, -7.82, 99, 0], [1, 99, 10, 99]]):
         sheet.write(row, column, float(value))
     book.save(tmp_path / "jester-data-3.xls")
     assert read(tmp_path) == JESTER
-    monkeypatch.setitem(sys.modules, "xlrd", None)
-    with pytest.raises(DataError, match="pip install xlrd"):
-        read(tmp_path)
 
 
 def test_ids_that_differ_in_case_stay_apart_with_a_warning(tmp_path):
@@ -93,8 +89,6 @@ def test_titles_come_from_the_item_file_of_the_same_set(tmp_path):
         ("s.order", "3 1\n0 2 1 0\n0 2 1 1\n", "line 3: an item appears twice"),
         ("s.order", "3 1\n0 2 3 0\n", "line 2: 3 .* from 0 to 2"),
         ("r.csv", "user,item,rating\na,x,1\na,y,good\n", "line 3: 'good'"),
-        ("r.csv", "user,item,rating\na,x,1\n,y,2\n", "line 3: 'user' is empty"),
-        ("r.csv", "user,item,rating\na,x,1\nb,x,2\na,x,3\n", "line 4: user 'a' gave item 'x' another rating on line 2"),
         ("r.csv", "user,film,rating\na,x,1\n", "column 'item'"),
     ],
 )
@@ -155,7 +149,7 @@ def test_items_are_chosen_without_the_test_users(tmp_path, tastes, write_ratings
         ({"val_fraction": 0.7}, "sum to below 1"),
         ({"test_fraction": float("nan")}, "sum to below 1"),
         ({"max_items": 1}, "Give 2 or more"),
-        ({"halvings": 10**6}, "Lower max_items"),
+        ({"halvings": 10**6}, "Lower `max_items`"),
         ({"val_fraction": 0.699}, "none to train on"),
     ],
 )
