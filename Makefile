@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run quick test lint
+.PHONY: run quick test lint slurm gpu
 
 run: .venv/installed
 	$(BIN)/cross-learning fit --name example-$$$$ && $(BIN)/cross-learning test --name example-$$$$ --ckpt_path last
@@ -11,6 +11,12 @@ quick: .venv/installed-dev
 
 test: .venv/installed-dev
 	$(BIN)/pytest -q -n 2 --dist loadgroup
+
+slurm: .venv/installed-dev
+	bash tests/training/cluster/slurm.sh $(BIN)/pytest -q -m slurm
+
+gpu: .venv/installed-dev
+	$(BIN)/python -m benchmarks.gpu
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -1,4 +1,5 @@
 # Rank sushi for new users. DIR holds sushi3b.5000.10.score; give an .order file's own path to use that.
+# Score files from before 29 December 2015 have their scale inverted, so get a later copy.
 #   cross-learning fit --config sushi --data.root DIR
 model:
   class_path: cross_learning.LowRankStructuredPrediction

@@ -201,6 +201,12 @@ class SplitDataModule(LightningDataModule, abc.ABC):
         """Sorted fingerprints of a stage's contents, by which a checkpoint knows its training samples."""
         return torch.from_numpy(np.sort(self._samples.contents[self._stages == STAGES.index(stage)]))
 
+    def rmse_of_domain_means(self) -> float:
+        """In regression, the training error of always predicting a domain's mean."""
+        rows, counts = self._members("train")
+        groups = np.split(self._samples.targets[rows].astype(np.float64), counts.cumsum()[:-1])
+        return float(np.sqrt(sum(len(group) * group.var(axis=0).mean() for group in groups if len(group)) / len(rows)))
+
     def notes(self) -> list[str]:
         """What the reader has merged, dropped or reinterpreted."""
         return list(self._samples.problems)

@@ -1,5 +1,5 @@
 #!/bin/bash
-# A sweep in eight shards of one GPU each:   sbatch examples/sweep.sbatch DATA OUTPUT
+# A sweep in eight shards of one GPU each:   sbatch examples/sweep.sbatch DATA OUTPUT [OPTION...]
 # Each shard writes the report with all that has finished, so the last one leaves the whole report.
 # Submit it again after a failure: finished runs are skipped.
 #SBATCH --job-name=cross-learning-sweep
@@ -20,4 +20,4 @@ output=$2 # on a disk that all nodes share
 # To resubmit only some shards, replace the count below by the original one.
 srun cross-learning sweep --config scratch \
     --data.root "$data" --data.cache_dir "$output/cache" \
-    --seeds 5 --output "$output" --shard "$SLURM_ARRAY_TASK_ID/$SLURM_ARRAY_TASK_COUNT"
+    --seeds 5 --output "$output" --shard "$SLURM_ARRAY_TASK_ID/$SLURM_ARRAY_TASK_COUNT" "${@:3}"

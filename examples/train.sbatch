@@ -1,5 +1,5 @@
 #!/bin/bash
-# One run on two nodes of four GPUs:   sbatch examples/train.sbatch DATA RUNS
+# One run on two nodes of four GPUs:   sbatch examples/train.sbatch DATA RUNS [OPTION...]
 # Submit it again at any time: it starts, continues, or finds the run finished and exits with 0.
 #SBATCH --job-name=cross-learning
 #SBATCH --nodes=2
@@ -23,4 +23,4 @@ srun --kill-on-bad-exit=1 cross-learning fit \
     --data.root "$data" --data.cache_dir "$runs/cache" --data.batch_size 256 \
     --trainer.num_nodes "$SLURM_NNODES" --trainer.devices "$SLURM_NTASKS_PER_NODE" \
     --trainer.strategy ddp --trainer.precision bf16-mixed \
-    --trainer.default_root_dir "$runs" --name main --ckpt_path last
+    --trainer.default_root_dir "$runs" --name main --ckpt_path last "${@:3}"

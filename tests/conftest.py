@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from lightning.pytorch.accelerators import MPSAccelerator
 
 from cross_learning.cli import main
 from tests.helpers import image_tree
@@ -11,9 +12,18 @@ from tests.helpers import image_tree
 torch.set_num_threads(1)
 
 
+def pytest_configure(config):
+    """Tests compare with figures from a CPU, so only `pytest -m gpu` sees an accelerator."""
+    if config.option.markexpr != "gpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        MPSAccelerator.is_available = staticmethod(lambda: False)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
+        pytest.skip("needs a CUDA device, and `make gpu`")
+    if item.get_closest_marker("slurm") and "LOOPBACK_SLURM" not in os.environ:
+        pytest.skip("needs the cluster of `make slurm`")
 
 
 @pytest.fixture(autouse=True)
@@ -22,7 +32,7 @@ def isolated(tmp_path, monkeypatch):
     before = dict(os.environ)
     monkeypatch.chdir(tmp_path)
     os.environ.update(XDG_CACHE_HOME=str(tmp_path / "xdg"), OMP_NUM_THREADS="1")
-    for name in [name for name in os.environ if name.startswith("SLURM_")]:
+    for name in [name for name in os.environ if name.startswith("SLURM_") and name != "SLURM_CONF"]:
         del os.environ[name]
     torch.manual_seed(0)
     yield

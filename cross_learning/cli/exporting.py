@@ -49,6 +49,8 @@ def export(args: Sequence[str]) -> None:
         contents = _all_domains(model, as_onnx)
     with replacing(options.output) as file:
         file.write(contents)
+    if options.output.suffix != ".pt2" and not as_onnx:
+        print("Note: torch.export.load warns about a name that does not end in .pt2. Rename it, or pass an open file.")
     print(f"Exported: {options.output}")
 
 

@@ -251,9 +251,8 @@ class Options(LightningCLI):
         if config["max_epochs"] is None:
             config["max_epochs"] = -1 if config["max_steps"] > 0 else DEFAULT_EPOCHS
         typed_devices = any(re.match(r"--trainer\.devices\b", argument) for argument in self._typed)
-        ranks_items = issubclass(
-            pkgutil.resolve_name(self.settings["model"]["class_path"]), LowRankStructuredPrediction
-        )
+        model = pkgutil.resolve_name(self.settings["model"]["class_path"])
+        ranks_items = isinstance(model, type) and issubclass(model, LowRankStructuredPrediction)
         config |= overrides
         try:
             trainer = Trainer(**config | chosen_devices(config, typed_devices, float64=ranks_items))

@@ -56,7 +56,7 @@ def named_run(root: Path, name: str | None) -> Path:
     if name is not None:
         require(
             name.strip() and (parts := Path(name).parts) and ".." not in parts and not Path(name).anchor,
-            f"--name {name!r} is no folder within {root}. Give a plain name; --trainer.default_root_dir moves the runs.",
+            f"--name {name!r} is no folder within {root}. Give a plain name, and move runs by `default_root_dir`.",
         )
         return root / name
     runs = [root] if (root / "checkpoints").is_dir() else sorted(path.parent for path in root.glob("*/config.yaml"))

@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from lightning.pytorch import Callback, LightningModule
+from lightning.pytorch import Callback
 from lightning.pytorch.cli import LightningArgumentParser
 
 from cross_learning.cli import runs
+from cross_learning.cli.advice import closing_remarks
 from cross_learning.cli.config_files import write_config
 from cross_learning.cli.devices import describe_devices
 from cross_learning.cli.failures import ending_ranks
@@ -157,7 +158,9 @@ def fit(args: Sequence[str]) -> None:
         write_json(run / "metrics.json", metrics := _finite(trainer.callback_metrics))
         stages = ["train", "val"] if any(name.startswith("val/") for name in metrics) else ["train"]
         print(f"\n{results_table(model, metrics, stages)}\n" if metrics else "Stopped before an epoch's end.")
-        _conclude(model, saver)
+        for remark in closing_remarks(model, data, metrics) if isinstance(model, DomainModule) else []:
+            print(with_flags(remark))
+        _name_checkpoints(saver)
 
 
 def _say_notes(data: Any) -> None:
@@ -178,9 +181,7 @@ def _introduce(data: Any, run: Path, resumed: Path | None) -> None:
     _say(f"Run: {run}" + (f", resumed from {resumed}" if resumed else ""))
 
 
-def _conclude(model: LightningModule, saver: RunCheckpoints) -> None:
-    for remark in model.remarks() if isinstance(model, DomainModule) else []:
-        print(with_flags(remark))
+def _name_checkpoints(saver: RunCheckpoints) -> None:
     if saver.best_model_path:
         print(f"Best on validation: {saver.best_model_path}")
     if Path(saver.last_model_path).is_file():

@@ -73,7 +73,7 @@ def free_memory(device: torch.device) -> int | None:
 
 
 def _room_in_cgroups() -> Iterator[int]:
-    """A container or a SLURM job is killed at the limit of its cgroup or of any above it, whatever the host has free."""
+    """A container or a SLURM job is killed at the limit of its cgroup or any above it, whatever the host has free."""
     lines = _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else []
     own = {controllers: path.lstrip("/") for _, controllers, path in (line.split(":", 2) for line in lines)}
     for controller, limit, used in (("", "memory.max", "anon "), ("memory", "memory.limit_in_bytes", "total_rss ")):

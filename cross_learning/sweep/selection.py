@@ -102,6 +102,14 @@ class Outcome:
             rows.append([candidate.method, epsilon, f"{candidate.lr:g}", *cells])
         return rows
 
+    def _close_rival(self, winner: Candidate) -> Candidate | None:
+        """The best of the other methods, if the winner's lead over it on validation is within its interval."""
+        rival = self._best([candidate for candidate in self.complete if candidate.method != winner.method])
+        if rival is None:
+            return None
+        leads = self.values(winner, f"val/{self.metric}") - self.values(rival, f"val/{self.metric}")
+        return rival if abs(leads.mean()) <= over_seeds(leads) else None
+
     @functools.cached_property
     def verdict(self) -> list[str]:
         """The recommendation, in sentences."""
@@ -115,7 +123,9 @@ class Outcome:
         lines = [f"Recommended{so_far}: {self.selected}, the best on validation."]
         if failed := self.unfinished("failed"):
             lines = [f"Best on validation of those that finished: {self.selected}. {len(failed)} run(s) failed."]
-        if self.selected.method in EXTREMES and not (so_far or self.broken):
+        if (rival := self._close_rival(self.selected)) is not None:
+            lines.append(f"Its lead over {rival} on validation is within the noise of the seeds.")
+        elif self.selected.method in EXTREMES and not (so_far or self.broken):
             advice = "one model for all domains" if self.selected.method == "consensus" else "one model per domain"
             lines.append(f"The best choice is an extreme: train {advice}.")
         for method in EXTREMES:
@@ -161,7 +171,8 @@ class Outcome:
         keys = sorted({key for result in self.results.values() for key in result.get("metrics", {})})
         keys.sort(key=lambda key: (not _FIRST_COLUMNS.match(key), key.count("/")))
         own = ["method", "epsilon", "lr", "seed", "status", "error", "seconds"]
-        rows: list[list[object]] = [[*own, *(f"logged/{key}" if key in own else key for key in keys)]]
+        # A method logs its epsilon too. pandas and R have always read that second column under this name.
+        rows: list[list[object]] = [[*own, *(f"{key}.1" if key in own else key for key in keys)]]
         for (candidate, seed), result in self.results.items():
             run = [candidate.method, candidate.epsilon, candidate.lr, seed]
             run += [result.get(key) for key in ("status", "error", "seconds")]

@@ -15,6 +15,7 @@ from cross_learning.errors import UsageError, require
 from cross_learning.training.checkpoints import load, read_checkpoint
 from cross_learning.training.evaluation import epoch_over
 from cross_learning.training.health import Health
+from cross_learning.training.launchers import outside_srun
 from cross_learning.training.leaks import split_of
 
 if TYPE_CHECKING:
@@ -108,8 +109,9 @@ def adapt(model: "DomainModule", data: Any, epochs: int) -> list[str]:
         model.position, model.history, model.health = (0, 0), [], Health()
         quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
         precision: Any = "64-true" if model.loss_dtype == torch.float64 else "32-true"
-        accelerator, training = model.device.type, model.training
-        Trainer(max_epochs=epochs, accelerator=accelerator, devices=1, precision=precision, **quiet).fit(model, data)  # type: ignore[arg-type]
+        place: dict[str, Any] = {"accelerator": model.device.type, "devices": 1, "plugins": outside_srun()}
+        training = model.training
+        Trainer(max_epochs=epochs, precision=precision, **place | quiet).fit(model, data)
         model.train(training)
     model.seen.trained_on = torch.cat([model.seen.trained_on, split_of(data)["train"]]).unique()
     model.seen.split, model.position, model.history, model.health, model.method.finished, model.intervals = run

@@ -101,6 +101,7 @@ class DomainModule(DomainNetworks, StoredModule):
         self.health, self.seen = Health(), SeenSamples()
         self._boards: dict[str, Scoreboard] = {}
         self._interrupted_sums: dict[str, Any] | None = None
+        self._final_distances: dict[str, float] = {}
         keep_method_state(self)
 
     # Building
@@ -164,12 +165,13 @@ class DomainModule(DomainNetworks, StoredModule):
         for network in self._fixed:
             network.eval()  # or BatchNorm's statistics would move
         for network in self.networks() if self.hparams["compile"] else []:
-            network.compile(dynamic=True)
+            with torch._dynamo.config.patch(wrap_top_frame=True):  # or torch 2.11 silently skips an nn.Sequential
+                network.compile(dynamic=True)
 
     def on_train_start(self) -> None:
         steps = self.trainer.num_training_batches
         require(math.isfinite(steps), "The training loader has no length, and an epoch needs one. Give it __len__.")
-        batch_norm.warn_of_few_rows(self, len(self.trainer.train_dataloader or ()) or int(steps))
+        batch_norm.warn_of_few_rows(self, int(steps))
         self._counts = self.tensor(self.spec["counts"])
         by_sample = (self.method.weighting or self.hparams["weighting"]) == "sample"
         self._emphasis = self._counts / self._counts.mean() if by_sample else torch.ones_like(self._counts)
@@ -274,8 +276,9 @@ class DomainModule(DomainNetworks, StoredModule):
         dashboard.publish_path(self.trainer, self.method.path())
         if self.constrains_outputs and self.central_trained and self.logged_domains():
             self._synchronize()
-            distances = self.by_domain("train/distance", epoch_over(self, self._data).exact()["distance"])
-            dashboard.publish(self, distances, self.metric, self.current_epoch - 1)
+            distances = epoch_over(self, self._data).exact()["distance"]
+            self._final_distances = self.by_domain("distance", distances)
+            dashboard.publish(self, self.by_domain("train/distance", distances), self.metric, self.current_epoch - 1)
 
     def _seed_step(self, batch_idx: int) -> None:
         """Make dropout a function of the step, so that a resumed run needs no saved generator."""
@@ -311,7 +314,10 @@ class DomainModule(DomainNetworks, StoredModule):
             return [f"Warning: training ended little better than guessing, after doing well. {self.method.remedy()}"]
         if self.pooled and self.tasks is not None:
             return [_STILL_POOLED]
-        remarks = self.method.remarks(self.history) if self.method_acts else []
+        history = [dict(epoch) for epoch in self.history]
+        for tag, distance in self._final_distances.items() if history else ():  # the epoch's mean lags behind them
+            history[-1][tag] = max(distance, history[-1].get(tag, 0))
+        remarks = self.method.remarks(history) if self.method_acts else []
         if self.method.lr and self.hparams["lr"] not in (self.method.lr, _DEFAULT_LR):
             remarks.append(f"Note: this method sets its own learning rate, so `lr` {self.hparams['lr']} was not used.")
         return remarks

@@ -46,6 +46,6 @@ def test_rows_and_users_keep_their_fingerprints_and_their_split(expected):
 def test_a_half_finished_sweep_ends_with_the_same_columns_first(expected):
     found = cases.finished_sweep()
     for (title, cells), (released_title, released_cells) in zip(found, expected["sweep"], strict=False):
-        assert title == released_title
+        assert title.removesuffix(".1") == released_title  # which the release gave to two columns
         assert cells == close_to(released_cells), title
     assert len(found) >= len(expected["sweep"])

@@ -50,8 +50,16 @@ class Constrained(Method):
 
     def remarks(self, history: list[dict[str, float]]) -> list[str]:
         if self.has_central and not self.model.central_trained and len(history) > 1:
-            return ["No constraint was active, so this is agnostic training. Lower `epsilon` to share."]
+            return [f"No constraint was active, so this is agnostic training. {self._how_to_share(history)}"]
         return []
+
+    def _last_distances(self, history: list[dict[str, float]]) -> np.ndarray:
+        return np.array([history[-1].get(f"distance/{name}", 0) for name in self.model.spec["domains"]])
+
+    def _how_to_share(self, history: list[dict[str, float]]) -> str:
+        if (self._last_distances(history) > self.epsilon).any():
+            return "The distances passed epsilon only at the end, so train for more epochs."
+        return "Lower `epsilon` to share more."
 
 
 def _bound(value: Any) -> float:

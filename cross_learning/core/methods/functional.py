@@ -105,12 +105,11 @@ class Functional(Constrained):
     def remarks(self, history: list[dict[str, float]]) -> list[str]:
         if (remarks := super().remarks(history)) or not history:
             return remarks
-        ends = np.array([history[-1].get(f"distance/{name}", 0) for name in self.model.spec["domains"]])
-        if (over := ends > 1.25 * self.epsilon).any():
+        if not any(value for epoch in history for tag, value in epoch.items() if tag.startswith("multiplier")):
+            return [f"No constraint was ever active. {self._how_to_share(history)}"]
+        if (over := self._last_distances(history) > 1.25 * self.epsilon).any():
             return [
                 f"{over.sum()} domain(s) ended well above epsilon. Train for more epochs, or lower `lr`. With dropout, "
                 "set `constraint_evaluation` exact."
             ]
-        if not any(value for epoch in history for tag, value in epoch.items() if tag.startswith("multiplier")):
-            return ["No constraint was ever active. Lower `epsilon` to share more."]
         return []

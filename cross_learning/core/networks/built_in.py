@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 
+import torch
 from torch import nn
 
 from cross_learning.core.networks.table import TableNetwork
@@ -23,6 +24,21 @@ def _pooling(sides: Sequence[int], cells: Sequence[int]) -> nn.Module:
     strides = [side // count for side, count in zip(sides, cells, strict=True)]
     kernels = [side - (count - 1) * stride for side, count, stride in zip(sides, cells, strides, strict=True)]
     return nn.AvgPool2d((kernels[0], kernels[1]), (strides[0], strides[1]))
+
+
+class _AdaptivePool(nn.Module):
+    """What `nn.AdaptiveAvgPool2d` computes. That has no deterministic gradient on CUDA, and on MPS few sizes work."""
+
+    def __init__(self, cells: int) -> None:
+        super().__init__()
+        self.cells = cells
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        for axis in (-2, -1):
+            side, cells = images.shape[axis], self.cells
+            windows = [(i * side // cells, ((i + 1) * side + cells - 1) // cells) for i in range(cells)]
+            images = torch.stack([images.narrow(axis, start, end - start).mean(axis) for start, end in windows], axis)
+        return images
 
 
 def linear(input_shape: Sequence[int], num_outputs: int) -> nn.Module:
@@ -57,8 +73,7 @@ def alexnet(input_shape: Sequence[int], num_outputs: int, dropout: float = 0.5) 
     require(_channels("alexnet", input_shape, 63) == 3, "alexnet needs colour images. Use small_cnn.")
     network = AlexNet(num_outputs, dropout)
     network.classifier[4], network.classifier[6] = nn.Linear(4096, 256), nn.Linear(256, num_outputs)
-    if list(input_shape[1:]) == [224, 224]:
-        network.avgpool = nn.Identity()  # which it is at this size, but without a deterministic gradient on CUDA
+    network.avgpool = nn.Identity() if list(input_shape[1:]) == [224, 224] else _AdaptivePool(6)
     return network
 
 

@@ -18,7 +18,8 @@ LAST = "runs/job/checkpoints/last.ckpt"
 
 def slurm(rank, **more):
     variables = {"NTASKS": 2, "NTASKS_PER_NODE": 2, "PROCID": rank, "LOCALID": rank, "NODEID": 0, "JOB_ID": 4321}
-    return {f"SLURM_{name}": value for name, value in (variables | {"JOB_NAME": "fit"}).items()} | more
+    variables |= {"JOB_NAME": "fit", "STEP_NUM_TASKS": 2}
+    return {f"SLURM_{name}": value for name, value in variables.items()} | more
 
 
 def launch(launcher):
@@ -84,7 +85,8 @@ def test_the_job_scripts_run(tree, tmp_path, script):
     """srun is replaced by a script that runs its command in one small process."""
     small = f"{IMAGES} --trainer.devices 1 --trainer.num_nodes 1 --trainer.strategy auto --trainer.precision 32-true"
     extra = "--methods consensus --seeds 1" if "sweep" in script.name else ""
-    Path("srun").write_text(f'#!/bin/sh\nshift\nexec "$PYTHON" -m cross_learning "$@" {small} {extra}\n')
+    drop = 'while [ "$1" != cross-learning ]; do shift; done'
+    Path("srun").write_text(f'#!/bin/sh\n{drop}\nshift\nexec "$PYTHON" -m cross_learning "$@" {small} {extra}\n')
     Path("srun").chmod(0o755)
     environment = {
         "PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}",
