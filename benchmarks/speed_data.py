@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
 from PIL import Image
 
 CLASSES = 8
@@ -19,6 +20,14 @@ def photographs(folder: Path, side: int | None = None, most: int | None = None) 
         Image.open(io.BytesIO(contents)).resize((side, side)).save(resized := io.BytesIO(), "JPEG", quality=90)
         files[i] = resized.getvalue()
     return files
+
+
+def invent_photographs(folder: Path, count: int = 16) -> Path:
+    """Smooth random JPEGs of 1,000 px and about 70 KB, for a machine that has no photographs."""
+    folder.mkdir(parents=True)
+    for i, pixels in enumerate(np.random.default_rng(0).integers(0, 256, (count, 24, 24, 3), dtype=np.uint8)):
+        Image.fromarray(pixels).resize((1000, 1000), Image.Resampling.BICUBIC).save(folder / f"{i}.jpg")
+    return folder
 
 
 def make_tree(root: Path, files: Sequence[bytes], count: int, domains: int = 4) -> Path:

@@ -124,7 +124,7 @@ class Outcome:
         if failed := self.unfinished("failed"):
             lines = [f"Best on validation of those that finished: {self.selected}. {len(failed)} run(s) failed."]
         if (rival := self._close_rival(self.selected)) is not None:
-            lines.append(f"Its lead over {rival} on validation is within the noise of the seeds.")
+            lines.append(f"Its lead over {rival} on validation is within noise.")
         elif self.selected.method in EXTREMES and not (so_far or self.broken):
             advice = "one model for all domains" if self.selected.method == "consensus" else "one model per domain"
             lines.append(f"The best choice is an extreme: train {advice}.")

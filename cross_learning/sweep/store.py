@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from filelock import FileLock
 
 from cross_learning.errors import UsageError, require
 from cross_learning.files import replacing, write_json, write_text
@@ -33,7 +34,7 @@ def _options(settings: dict[str, Any], plan: Plan) -> dict[str, Any]:
 class Store:
     """Shards share it through the file system. Files are written atomically, and a run with a result is finished."""
 
-    def __init__(self, folder: Path, locked: Callable[[Path, float], Lock]) -> None:
+    def __init__(self, folder: Path, locked: Callable[[Path, float], Lock] = FileLock) -> None:
         """`locked` holds the lock of a path, given how many seconds to wait for it, or -1 for ever."""
         self.folder, self._locked = folder, locked
         self.plan = Plan({}, {}, 0)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from benchmarks import ranking, sharing, speed, stability
+from benchmarks import gpu, ranking, sharing, speed, stability
 from tests.helpers import QUICK, image_tree, picture
 from tests.training.cluster.processes import finish, started
 
@@ -30,6 +30,16 @@ def test_speed(tmp_path, capsys):
     cases = "small_cnn overhead many_tasks"
     speed.main(f". work --repeats 1 --scale 0.01 --cases {cases}".split())
     assert len([float(row[3]) for row in rows(capsys)[1:]]) == (12 if speed.DEVICE == "cpu" else 11)
+
+
+def test_the_gpu_command_needs_a_gpu_and_prints_its_table_after_failed_tests_too(capsys, monkeypatch):
+    with pytest.raises(SystemExit, match="no CUDA device"):
+        gpu.main([])
+    monkeypatch.setattr(gpu, "DEVICE", "cuda")
+    monkeypatch.setattr(gpu, "run_tests", lambda: 1)
+    with pytest.raises(SystemExit, match="tests failed"):
+        gpu.main(["--repeats", "1", "--scale", "0.01", "--cases", "many_tasks"])
+    assert rows(capsys)[1][0] == "64 MLP tasks / 4"
 
 
 def test_ranking(tmp_path, capsys):

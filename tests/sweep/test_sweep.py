@@ -3,6 +3,7 @@ import csv
 import gc
 import json
 import re
+import sys
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -13,6 +14,8 @@ from scipy import stats
 from cross_learning import Agnostic, Consensus, FineTuning, SharedTrunk
 from cross_learning.core.metrics import Accuracy
 from cross_learning.sweep.intervals import paired_difference
+from cross_learning.sweep.runner import Runner
+from cross_learning.sweep.store import Store
 from cross_learning.training.module import DomainModule
 from tests.helpers import IMAGES, QUICK, image_tree, write_table
 
@@ -65,6 +68,11 @@ def test_selection_follows_validation_and_never_test(tree, cli):
     rewrite("agnostic*", val=0.3)
     out = cli("sweep --report").out
     assert "is an extreme" in out and "within noise" in out
+    rewrite("agnostic*seed1", val=0.19)
+    out = cli("sweep --report").out
+    assert "lead over functional (epsilon 0.1, lr 0.001) on validation is within noise" in out and "extreme" not in out
+    headings = Path("sweep/results.csv").read_text().splitlines()[0].split(",")
+    assert len(set(headings)) == len(headings) and {"epsilon", "epsilon.1"} <= set(headings)
 
 
 @pytest.mark.slow
@@ -85,8 +93,9 @@ def test_shards_add_up_to_the_whole_and_must_agree(tree, cli, refused):
 def test_a_failed_run_is_listed_and_tried_again(tree, cli, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(SharedTrunk, "training_step", lambda *args: 1 / 0)
-        assert "Runs failed" in cli(f"{SMALL} --methods shared_trunk").out
+        assert "Runs failed" in cli(f"{SMALL} --methods shared_trunk", status=1).out
     assert len(summary()["failed"]) == 2 and summary()["selected"]["method"] != "shared_trunk"
+    assert not re.search("Recommended|train one model", " ".join(summary()["verdict"]))
     assert "division by zero" in Path("sweep/report.html").read_text()
     cli(f"{SMALL} --methods shared_trunk")
     assert not summary()["failed"]
@@ -146,3 +155,20 @@ def test_a_run_is_freed_before_the_next_one_starts(tree, cli, monkeypatch):
     monkeypatch.setattr(DomainModule, "on_train_epoch_start", count)
     cli(f"{SMALL} --methods fine_tuning --trainer.max_epochs 1")
     assert len(alive) == 6 and max(alive[1:]) <= alive[0]
+
+
+def test_two_sweeps_in_one_folder_share_the_runs(tree, cli, monkeypatch):
+    """The second starts within the first one's first run, and stops where it would wait for that."""
+    line, attempt, trained = f"{SMALL} --seeds 1 --methods fine_tuning", Runner._attempt, []
+
+    def noted(runner, candidate, seed):
+        trained.append(candidate.method)
+        if len(trained) == 1:
+            with monkeypatch.context() as patch:
+                patch.setattr(Store, "claim", lambda *args, claim=Store.claim: sys.exit() if args[3] else claim(*args))
+                assert "Waiting for 1 run(s)" in cli(line, status=None).out
+        return attempt(runner, candidate, seed)
+
+    monkeypatch.setattr(Runner, "_attempt", noted)
+    cli(line)
+    assert trained[:3] == ["consensus", "agnostic", "fine_tuning"] and len(trained) == 3 and not summary()["missing"]

@@ -36,11 +36,10 @@ def test_free_space_is_checked_first(tree, monkeypatch):
         contents(tree)
 
 
-def test_a_damaged_entry_is_named(tree):
-    contents(tree)
-    next(Path("cache").glob("*/pixels")).write_bytes(b"short")
+def test_a_file_that_is_damaged_after_its_check_is_named():
+    Path("pixels").write_bytes(b"short")
     with pytest.raises(DataError, match="Delete that folder"):
-        contents(tree)
+        ArrayFile(Path("pixels"), "uint8", (100, 256))[:]
 
 
 def slow_builder(folder):

@@ -59,7 +59,7 @@ def bring_the_time_limit_near(job):
     wait_until(lambda: fields(job)["Restarts"] == "1" or fields(job)["JobState"] in ENDED)
     assert fields(job)["Restarts"] == "1", output()
     wait_until(lambda: fields(job)["JobState"] == "PENDING")
-    run(f"scontrol update JobId={job} TimeLimit=60 StartTime=now")
+    run(f"scontrol update JobId={job} TimeLimit=60")
 
 
 @pytest.fixture(autouse=True)
@@ -68,7 +68,7 @@ def cluster(isolated, tree):
     os.environ.update(PATH=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}", PYTHONPATH=str(ROOT))
     yield
     run("scancel --partition all")
-    print(output())
+    print(output(), Path(os.environ["LOOPBACK_SLURM"], "slurmctld.log").read_text()[-3000:])
 
 
 @pytest.fixture(scope="module")

@@ -1,5 +1,6 @@
 """Loader workers in trouble."""
 
+import multiprocessing
 import os
 import sys
 import time
@@ -39,3 +40,20 @@ def test_a_worker_that_hangs_inside_fork_is_replaced(monkeypatch):
     assert not {child.pid for child in active_children()} & set(children)
     with pytest.raises(ProcessLookupError):
         os.kill(children[0], 0)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the signal's sender is known only on Linux")
+def test_a_worker_under_forkserver_obeys_its_rank():
+    """The worker's code runs by its path, since importing its package would take seconds."""
+    context = multiprocessing.get_context("forkserver")
+    ours, theirs = context.Pipe()
+    code = "import runpy, time; runpy.run_path(path)['outlive_stop_signals'](0); pipe.send(1); time.sleep(600)"
+    worker = context.Process(target=exec, args=(code, {"path": workers.__file__, "pipe": theirs}))
+    worker.start()
+    try:
+        assert ours.poll(120)
+        worker.terminate()
+        worker.join(60)
+        assert worker.exitcode == 0
+    finally:
+        worker.kill()

@@ -1,0 +1,81 @@
+"""What a first GPU job does. Each test also runs on the CPU, so that the test itself is known to work."""
+
+import signal
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from lightning.pytorch.plugins import MixedPrecision
+
+import cross_learning
+from tests.helpers import assert_same_state, datamodule, noisy_network, read_rows, site_frame, tensors, trainer
+from tests.training.cluster.scenarios import new_model, stoppable_fit, uneven_data
+
+pytestmark = pytest.mark.filterwarnings("ignore:BatchNorm gets")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    yield request.param
+    torch.use_deterministic_algorithms(False)
+
+
+def on(device, precision):
+    if (device, precision) == ("cpu", "16-mixed"):  # which Lightning would turn into bf16
+        return {"plugins": [MixedPrecision(precision, "cpu", torch.amp.GradScaler("cpu"))]}
+    return {"accelerator": device, "precision": precision}
+
+
+@pytest.mark.parametrize("precision", ["16-mixed", "bf16-mixed"])
+@pytest.mark.parametrize(("optimizer", "held"), [("momentum", "copies"), ("adamw", "stacked"), ("adamw", "adapters")])
+def test_reduced_precision_learns_as_much(device, precision, optimizer, held):
+    losses = []
+    for options in ({}, on(device, precision)):
+        torch.manual_seed(0)
+        model = cross_learning.FunctionalCrossLearning(0.5, optimizer=optimizer, lr=0.01, task_networks=held)
+        (fit := trainer(6, **options)).fit(model, datamodule(tensors((100, 100, 100)), batch_size=50))
+        losses.append(float(fit.callback_metrics["train/loss"]))
+    assert losses[1] == pytest.approx(losses[0], abs=0.1) and losses[0] < 0.8 * np.log(3)
+
+
+@pytest.mark.parametrize(("name", "precision"), [("functional", "16-mixed"), ("parametric", "32-true")])
+def test_a_stopped_run_ends_alike(device, name, precision):
+    states = {}
+    for folder, stop in (("whole", None), ("stopped", (1, 1)), ("stopped", None)):
+        model = new_model(name, network=noisy_network)
+        status = stoppable_fit(model, uneven_data(), folder, stop, deterministic=True, **on(device, precision))
+        assert status == (128 + signal.SIGTERM if stop else 0)
+        states[folder] = model.state_dict()
+    assert_same_state(*states.values())
+
+
+def test_a_run_goes_on_where_the_optimizer_becomes_fused(device):
+    stoppable_fit(new_model("functional"), uneven_data(), "run", (1, 1), **on(device, "16-mixed"))
+    assert stoppable_fit(model := new_model("functional"), uneven_data(), "run", accelerator=device) == 0
+    assert model.trainer.optimizers[0].param_groups[0]["fused"] and model.position == (3, 0)
+
+
+@pytest.mark.gpu
+def test_alexnet_has_a_deterministic_gradient(tree, cli):
+    options = "--model.network alexnet --data.image_size 96 --trainer.max_epochs 1 --trainer.deterministic true"
+    try:
+        assert "Devices: cuda:0, 1 rank." in cli(f"fit --data.root images {options}").out
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.slow
+def test_a_table_is_fitted_predicted_and_exported(device, cli):
+    frame = site_frame()[["site", "size", "price"]]
+    frame.to_csv("sites.csv", index=False)
+    data, last = "--data.root sites.csv --data.domain site --data.target price", "runs/run/checkpoints/last.ckpt"
+    assert f"Devices: {device}" in cli(f"fit {data} --name run --trainer.max_epochs 3").out
+    cli(f"predict --ckpt_path {last} --inputs sites.csv --output predictions.csv")
+    assert "pass an open file" in cli(f"export --ckpt_path {last} --domain north --output north.pt").out
+    with Path("north.pt").open("rb") as file:
+        exported = torch.export.load(file).module()
+    north = (frame["site"] == "north").to_numpy()
+    served = exported(torch.tensor(frame[["size"]].to_numpy()[north], dtype=torch.float32))
+    predicted = np.array([float(row["prediction"]) for row in read_rows()])[north]
+    np.testing.assert_allclose(served[:, 0], predicted, rtol=1e-3)
