@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -25,5 +26,13 @@ def locked(path: Path, timeout: float = -1) -> Iterator[None]:
             if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
                 raise
             patience = timeout + _LEASE_SECONDS if timeout > 0 else timeout
-            held.enter_context(SoftFileLease(f"{path}.lease", lease_duration=_LEASE_SECONDS, timeout=patience))
+            _clear_if_never_written(lease := Path(f"{path}.lease"))
+            held.enter_context(SoftFileLease(lease, lease_duration=_LEASE_SECONDS, timeout=patience))
         yield
+
+
+def _clear_if_never_written(lease: Path) -> None:
+    """filelock waits for ever on an empty lease, which a job leaves if it is killed just after making one."""
+    with contextlib.suppress(FileNotFoundError):
+        if not (status := lease.stat()).st_size and time.time() - status.st_mtime > _LEASE_SECONDS:
+            lease.unlink()

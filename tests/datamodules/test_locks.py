@@ -1,6 +1,7 @@
 """Cluster file systems: no flock, and look-ups that are out of date."""
 
 import errno
+import os
 import shutil
 from pathlib import Path
 
@@ -32,6 +33,7 @@ def test_without_flock_a_killed_jobs_lock_runs_out(no_flock, monkeypatch, kept):
     with locks.locked(Path("lock")):
         marker = Path("lock.lease").read_bytes()
     Path("lock.lease").write_bytes(left := marker[: int(kept * len(marker))])
+    os.utime("lock.lease", (0, 0))
     with locks.locked(Path("lock"), 30):
         assert Path("lock.lease").read_bytes() != left
 

@@ -143,7 +143,8 @@ class OneDevice(TorchDispatchMode):
         ("functional", {"target": "domain_classes", "task_networks": "adapters", "network": "table"}),
     ],
 )
-def test_a_step_keeps_every_tensor_on_the_models_device(name, options):
+def test_a_step_keeps_every_tensor_on_the_models_device(name, options, monkeypatch):
+    monkeypatch.setattr(torch, "autocast", mock.MagicMock())  # which does not know the meta device
     model, data, meta = new_model(name, **options), uneven_data(name), torch.device("meta")
     model.build_for(data)
     model.pooled = False

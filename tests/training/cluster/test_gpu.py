@@ -77,5 +77,5 @@ def test_a_table_is_fitted_predicted_and_exported(device, cli):
         exported = torch.export.load(file).module()
     north = (frame["site"] == "north").to_numpy()
     served = exported(torch.tensor(frame[["size"]].to_numpy()[north], dtype=torch.float32))
-    predicted = np.array([float(row["prediction"]) for row in read_rows()])[north]
+    predicted = np.array([float(row["label"]) for row in read_rows()])[north]
     np.testing.assert_allclose(served[:, 0], predicted, rtol=1e-3)
