@@ -109,9 +109,9 @@ def adapt(model: "DomainModule", data: Any, epochs: int) -> list[str]:
         model.position, model.history, model.health = (0, 0), [], Health()
         quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
         precision: Any = "64-true" if model.loss_dtype == torch.float64 else "32-true"
-        place: dict[str, Any] = {"accelerator": model.device.type, "devices": 1, "plugins": outside_srun()}
+        options: dict[str, Any] = {"accelerator": model.device.type, "devices": 1, "plugins": outside_srun(), **quiet}
         training = model.training
-        Trainer(max_epochs=epochs, precision=precision, **place | quiet).fit(model, data)
+        Trainer(max_epochs=epochs, precision=precision, **options).fit(model, data)
         model.train(training)
     model.seen.trained_on = torch.cat([model.seen.trained_on, split_of(data)["train"]]).unique()
     model.seen.split, model.position, model.history, model.health, model.method.finished, model.intervals = run
