@@ -179,4 +179,8 @@ def _read_times(table: Table, name: str | None, features: Features) -> np.ndarra
 
 def _notes_on_gaps(features: Features) -> list[str]:
     counts = {f.heading: int(np.isnan(f.values).sum()) for f in features.values() if f.kind != "category"}
-    return [f"{name!r} is missing in {n} rows, which get the training mean." for name, n in counts.items() if n]
+    return [
+        f"{name!r} is missing in {n:,} {'row, which gets' if n == 1 else 'rows, which get'} the training mean."
+        for name, n in counts.items()
+        if n
+    ]

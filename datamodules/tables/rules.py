@@ -1,5 +1,6 @@
 """How cells are to be understood: which are missing, and which spellings are one name."""
 
+import re
 import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -10,6 +11,7 @@ from datamodules.names import MISSING, name_key
 
 LATEST = 2
 Role = Literal["number", "category", "class", "name"]  # a name is a domain, group, user or item
+_NUMBER = re.compile(r"-?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
 
 # As SAS, Stata, pandas, R, SPSS, Excel and databases write a missing value. Some of these can be names too.
 _NEVER_NAMES = {
@@ -56,8 +58,8 @@ class Rules:
         if self.decimal not in (None, ".", ","):
             raise DataError(f"`decimal` is {self.decimal!r}. Give '.' or ','.")
 
-    def markers(self, role: Role) -> frozenset[str]:
-        """The texts that mean a missing cell, in lower case."""
+    def markers(self, role: Role, known: Iterable[str] = ()) -> frozenset[str]:
+        """The texts that mean a missing cell, in lower case. Unless declared, none of the `known` names does."""
         declared = {marker.strip().casefold() for marker in self.missing or ()}
         if role == "number":
             return _USUAL[role] | declared
@@ -65,13 +67,13 @@ class Rules:
             return frozenset({"", *declared, *(f"{number:.1f}" for number in self.missing_numbers if number % 1 == 0)})
         if self.version == 1:
             return frozenset({""}) if role == "name" else _USUAL[role] - _NEVER_NAMES
-        return _USUAL[role]
+        return _USUAL[role] - {name.casefold() for name in known if name}
 
     @property
     def missing_numbers(self) -> list[float]:
         """The declared markers that are numbers, and so match however they are spelt."""
         texts = (marker.strip().replace(",", ".") for marker in self.missing or ())
-        return [float(text) for text in texts if text.removeprefix("-").replace(".", "", 1).isdecimal()]
+        return [float(text) for text in texts if _NUMBER.fullmatch(text)]
 
     def key(self, name: str) -> str:
         """What the spellings of one name have in common."""

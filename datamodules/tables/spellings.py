@@ -71,7 +71,7 @@ def read_names(
 ) -> Names:
     """Read a column of names, with a note on what was merged. `known` are a model's names, which go first."""
     rules, column = table.rules, table.distinct(name)
-    fold, markers = fold or rules.key, rules.markers(role)
+    fold, markers = fold or rules.key, rules.markers(role, known)
     spellings = {text: "" if text.casefold() in markers else fold(text) for text in column.texts}
     theirs, keys = {fold(text): text for text in known}, list(dict.fromkeys(spellings.values()))
     renamed: dict[str, str] = {}
@@ -130,11 +130,11 @@ def keep_hint(table: Table, words: Sequence[str]) -> str:
     return " If that is a real value, set `missing` to the markers that the file does use, or to []."
 
 
-def leave_out_missing(table: Table, name: str, role: Role) -> None:
+def leave_out_missing(table: Table, name: str, role: Role, known: Sequence[str] = ()) -> None:
     """Drop the rows that have no value in a column, with a note."""
     if role == "number":
         return table.leave_out(np.isnan(table.numbers(name, allow_missing=True)), f"has no {name!r}")
-    absent = table.among(name, table.rules.markers(role))
+    absent = table.among(name, table.rules.markers(role, known))
     words = sorted(set(table.cells(name).filter(absent).unique().to_pylist()) - {""})
     return table.leave_out(
         absent, f"has no {name!r}" + f" (it says {some(words)})" * bool(words), keep_hint(table, words)

@@ -29,12 +29,11 @@ class Targets(NamedTuple):
 
 
 def settle_task(table: Table, name: str, task: str | None) -> str:
-    """Leave out the rows that have no target, and return the task."""
-    if task is None and (is_typed_as_names(table, name) or not holds_numbers(table, name)):
-        task = "classification"
-    if task == "classification":
-        leave_out_missing(table, name, "class")
-        return task
+    """Return the task. Rows that lack a number are left out first, since they would count as a further value."""
+    if task == "classification" or (
+        task is None and (is_typed_as_names(table, name) or not holds_numbers(table, name))
+    ):
+        return "classification"
     leave_out_missing(table, name, "number")
     distinct = np.unique(table.numbers(name))
     if task is None and (distinct == np.round(distinct)).all() and 2 < len(distinct) <= _MOST_NUMBERED_CLASSES:
@@ -76,9 +75,22 @@ def _as_numbers(table: Table, names: Sequence[str]) -> list[str] | None:
     return None if mark is None else [f"{value:.15g}" for value in numbers.parse(cells, mark)]
 
 
+def _two_classes_with_marker(table: Table, name: str) -> list[str]:
+    """A target's two texts if one is a word such as NA, without which there would be nothing to predict."""
+    texts = [text for text in table.distinct(name).texts if text]
+    words = [text for text in texts if text.casefold() in table.rules.markers("class")]
+    if table.rules.missing is not None or len(texts) != 2 or len(words) != 1:
+        return []
+    table.notes.append(
+        f"In {name!r}, {words[0]!r} is read as a class and not as missing, since there is only one other."
+    )
+    return texts
+
+
 def read_classes(table: Table, name: str, known: Sequence[str] = ()) -> Targets:
-    """A column of classes, named as they were typed. `known` are a model's classes."""
-    rules = table.rules
+    """A column of classes, named as they were typed, without the rows that have none. `known` are a model's."""
+    rules, known = table.rules, known or _two_classes_with_marker(table, name)
+    leave_out_missing(table, name, "class", known)
     if rules.version == 1:  # which named classes after their numbers, so that 02 was 2
         texts = table.distinct(name).texts
         if not set(map(name_key, texts)) <= set(map(name_key, known)) and (short := _as_numbers(table, texts)):

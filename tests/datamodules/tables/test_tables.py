@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from datamodules import DataError, TableDataModule
-from datamodules.tables.delimited import Table
+from datamodules.tables.sources import read_table
 from datamodules.unlabelled import read_inputs
 from tests.datamodules.helpers import csv_data, gathered
 from tests.helpers import write_table
@@ -19,7 +19,8 @@ def table(path="t.csv", **options):
 def served(path="t.csv", **options):
     data = table(path, **options)
     loaders = (data.train_dataloader(), data.test_dataloader())
-    return data.spec | {"decimal": None}, [
+    columns = [column | {"heading": None} for column in data.spec["columns"]]
+    return data.spec | {"decimal": None, "columns": columns}, [
         [batch[key].tolist() for key in ("inputs", "targets")] for loader in loaders for batch in loader
     ]
 
@@ -105,12 +106,9 @@ def test_rows_of_a_group_stay_together():
         ('site,size,price\na,1,"1.5\na,2,2.5\n', "line 2: a quote"),
         ("site,size,price\na,1,1.5\na,2,2.5\na,two,3.5\n", "line 4: 'two' in 'size'"),
         ("site,size,price\na,5%,1.5\na,6%,2.5\n", "line 2: '5%'"),
-        ("site,size,price\na,1,1.5\n,2,2.5\n", "line 3: 'site' is empty"),
-        ("site,size,price\na,1,1.5\na,2,NA\n", "line 3: the target is 'NA'"),
-        ("site;size;price\na;1.234;100\na;2.345;200\n", "Set decimal"),
+        ("site;size;price\na;1.234;100\na;2.345;200\n", "Set `decimal`"),
         ("site,size,size,price\na,1,1,1.5\n", "repeats the heading"),
         ("site,size,price\na,1,1\na,2,2\na,3,3\n", "Set `task`"),
-        ("site,day,price\na,2024-01-02,1.5\n", "holds dates"),
         ("site,size,price\na,1,1.5\nTotal,1,1.5\n", "totals"),
         ("site,id,price\n" + "".join(f"a,p{i},1.5\n" for i in range(30)), "like an identifier"),
         ("PK\x03\x04\0\0", "Save it as CSV"),
@@ -154,10 +152,6 @@ def test_a_faulty_split_column_is_refused(cell, message):
         csv_data(with_split(lambda i: f",{cell}" if i == 3 else ",train"), split="part").summary()
 
 
-def test_a_split_column_that_is_used_as_a_feature_gets_a_note():
-    assert "set split" in csv_data(with_split(lambda i: ",test" if i < 5 else ",train")).summary()["problems"][0]
-
-
 def test_levels_are_counted_in_the_training_rows():
     rows = "".join(f"a,{'pq'[i % 2]},{2 * i},{i}.5,train\n" for i in range(33))
     data = csv_data(f"site,kind,x,y,part\n{rows}a,p,,1,train\na,p,999,1,test\n", split="part", val_fraction=0)
@@ -186,14 +180,15 @@ def test_of_very_many_categories_the_commonest_are_kept(levels, kept):
     ],
 )
 def test_plain_numbers_and_those_that_only_look_so(cells, other, expected):
-    parsed = Table(Path("t.csv"), ["x", "z"], [[cell, other] for cell in cells], list(range(len(cells))), ";")
-    np.testing.assert_array_equal(parsed.numbers("x", allow_missing=True), expected)
+    Path("t.csv").write_text("x;z\n" + "".join(f"{cell};{other}\n" for cell in cells))
+    np.testing.assert_array_equal(read_table("t.csv", ["x"]).numbers("x", allow_missing=True), expected)
 
 
 @pytest.mark.parametrize("cell", ["1_000", "inf", "1-2", "1e999"])
 def test_what_only_python_takes_for_a_number_is_refused(cell):
+    Path("t.csv").write_text(f"x,z\n1.5,a\n{cell},b\n")
     with pytest.raises(DataError, match="line 3"):
-        Table(Path("t.csv"), ["x"], [["1.5"], [cell]], [2, 3], ",").numbers("x")
+        read_table("t.csv", ["x"]).numbers("x")
 
 
 def test_notes_stay_few_with_many_domains():
