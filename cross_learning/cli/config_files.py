@@ -79,7 +79,7 @@ def read_config(name: str, section: str = "") -> dict[str, Any]:
     try:
         loader = _StrictLoader(text)
         mark_as_text(document := loader.get_single_node(), section)
-        config = document and loader.construct_document(document)
+        config: Any = document and loader.construct_document(document)
     except (yaml.YAMLError, ValueError) as error:  # the latter for a date or a number that cannot be
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None) or "it is not YAML"
         raise UsageError(f"{path}{f', line {mark.line + 1}' if mark else ''}: {problem}. Correct the file.") from error

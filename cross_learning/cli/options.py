@@ -64,8 +64,8 @@ def _split_arguments(args: Sequence[str]) -> tuple[list[Settings], list[str]]:
         argument = rest.pop(0)
         flag, joined, value = argument.partition("=")
         flag = re.sub(r"^(--model|--data)\.class_path$", r"\1", flag)
-        needs_rewriting = re.fullmatch(rf"--.*(epsilon.*|method_options|{'|'.join(_FACTORIES)})", flag)
-        needs_rewriting = needs_rewriting or holds_names(flag)
+        special = re.fullmatch(rf"--.*(epsilon.*|method_options|{'|'.join(_FACTORIES)})", flag)
+        needs_rewriting = special or holds_names(flag)
         if not needs_rewriting and flag not in ("-c", "--config", "--model", "--data"):
             others.append(argument)
             continue
