@@ -45,7 +45,7 @@ def test_the_zip_the_folder_and_other_spellings_agree(official):
 
 def test_a_download_is_asked_for_checked_and_done_once(official, url, caplog):
     md5 = hashlib.md5(official.read_bytes()).hexdigest()
-    with pytest.raises(DataError, match="download to true"):
+    with pytest.raises(DataError, match="`download` to true"):
         found("data", url=url, md5=md5)
     for options, message in (({"url": url}, "MD5"), ({"url": f"{url}.gone"}, "404")):
         with pytest.raises(DataError, match=message):

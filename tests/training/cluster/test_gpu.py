@@ -12,8 +12,6 @@ import cross_learning
 from tests.helpers import assert_same_state, datamodule, noisy_network, read_rows, site_frame, tensors, trainer
 from tests.training.cluster.scenarios import new_model, stoppable_fit, uneven_data
 
-pytestmark = pytest.mark.filterwarnings("ignore:BatchNorm gets")
-
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
