@@ -18,7 +18,6 @@ from cross_learning.presets import DEFAULT_EPOCHS, presets
 from cross_learning.training import CrossLearning, FunctionalCrossLearning
 from cross_learning.training.callbacks import StoreTrainerSettings
 from cross_learning.training.checkpoints import KEY
-from cross_learning.training.launchers import outside_srun
 from cross_learning.training.lightning_internals import checkpoint_of
 from datamodules import TableDataModule
 
@@ -98,7 +97,7 @@ def train(model: Options, data: TableDataModule, trainer: Options, seed: int, ve
     callbacks = [StoreTrainerSettings({"seed_everything": seed, "trainer": plain}), *([EpochBar()] if verbose else [])]
     callbacks += own if isinstance(own, list) else [own]
     defaults: Options = _NOTHING_BUT_TRAINING | {"devices": 1, "num_sanity_val_steps": 0}
-    options: Options = defaults | trainer | {"callbacks": callbacks, "plugins": outside_srun(trainer.get("plugins"))}
+    options: Options = defaults | trainer | {"callbacks": callbacks}
     run = Trainer(**options)
     run.fit(module, datamodule=data)
     checkpoint = checkpoint_of(run)

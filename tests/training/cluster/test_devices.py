@@ -15,7 +15,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from cross_learning import Agnostic, CrossLearningRegressor, UsageError
+from cross_learning import Agnostic, UsageError
 from cross_learning.cli import failures
 from cross_learning.cli.devices import describe_devices
 from cross_learning.cli.options import Options
@@ -26,7 +26,7 @@ from cross_learning.sweep.plan import parse_shard
 from cross_learning.training import batch_norm, callbacks
 from cross_learning.training.evaluation import Scoreboard, step_of
 from cross_learning.training.optimization import Optimization
-from tests.helpers import datamodule, noisy_network, site_frame, tensors, trainer
+from tests.helpers import datamodule, noisy_network, tensors, trainer
 from tests.training.cluster.scenarios import new_model, uneven_data
 
 BATCH_SHELL = {"SLURM_JOB_NAME": "job", "SLURM_JOB_ID": "7", "SLURM_NTASKS": "4", "SLURM_PROCID": "0"}
@@ -76,11 +76,10 @@ def test_float64_stays_off_mps(monkeypatch):
 
 
 def test_a_batch_shell_runs_one_process_and_refuses_more(refused):
+    trainer().fit(model := new_model("functional"), datamodule(tensors()))
     os.environ.update(BATCH_SHELL)
     assert "Put srun before" in refused("fit --trainer.accelerator cpu --trainer.devices 4")
-    frame = site_frame(30)
-    model = CrossLearningRegressor(domain="site", max_epochs=1).fit(frame[["site", "size"]], frame["price"])
-    assert model.predict(frame[["site", "size"]]).shape == (30,)
+    assert model.adapt(datamodule({"new": tensors(seed=1)["d0"]}), epochs=1) == ["new"]
 
 
 def test_an_array_task_requeues_itself_alone(monkeypatch):

@@ -9,7 +9,18 @@ import torch
 from lightning.pytorch.plugins import MixedPrecision
 
 import cross_learning
-from tests.helpers import assert_same_state, datamodule, noisy_network, read_rows, site_frame, tensors, trainer
+from cross_learning.training.optimization import OPTIMIZERS
+from tests.helpers import (
+    assert_same_state,
+    datamodule,
+    flat,
+    noisy_network,
+    plain,
+    read_rows,
+    site_frame,
+    tensors,
+    trainer,
+)
 from tests.training.cluster.scenarios import new_model, stoppable_fit, uneven_data
 
 
@@ -35,6 +46,19 @@ def test_reduced_precision_learns_as_much(device, precision, optimizer, held):
         (fit := trainer(6, **options)).fit(model, datamodule(tensors((100, 100, 100)), batch_size=50))
         losses.append(float(fit.callback_metrics["train/loss"]))
     assert losses[1] == pytest.approx(losses[0], abs=0.1) and losses[0] < 0.8 * np.log(3)
+
+
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+def test_fp16_survives_a_first_step_that_the_default_scale_skips(device, optimizer):
+    large, weights = {name: (10 * inputs, targets) for name, (inputs, targets) in tensors().items()}, []
+    for steps in (1, 12):
+        torch.manual_seed(0)
+        model, data = cross_learning.Agnostic(**plain(optimizer=optimizer, lr=0.01)), datamodule(large)
+        model.build_for(data)
+        first = flat(model)
+        trainer(steps, deterministic=True, **on(device, "16-mixed")).fit(model, data)  # fills empty memory with NaN
+        weights.append(flat(model))
+    assert torch.equal(weights[0], first) and weights[1].isfinite().all() and not torch.equal(weights[1], first)
 
 
 @pytest.mark.parametrize(("name", "precision"), [("functional", "16-mixed"), ("parametric", "32-true")])

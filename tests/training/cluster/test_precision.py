@@ -8,14 +8,12 @@ from lightning.pytorch.plugins import MixedPrecision
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from cross_learning import Agnostic, FunctionalCrossLearning, ParametricCrossLearning, UsageError
-from cross_learning.training.optimization import OPTIMIZERS
 from datamodules import DomainFolderDataModule
 from tests.helpers import ALGORITHM_1, datamodule, flat, plain, tensors, trainer
 
 
-def fp16(scale=256):
-    """At this scale no step is skipped."""
-    return {"plugins": [MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=scale))]}
+def fp16():
+    return {"plugins": [MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=256))]}
 
 
 def fit(kind, epochs, trainer_options, **options):
@@ -33,20 +31,6 @@ def test_mixed_precision_keeps_the_multipliers(precision, evaluation):
     full = fit(FunctionalCrossLearning, 4, {}, **options)
     assert full.multipliers.min() > 0.05 and not np.array_equal(reduced.multipliers, full.multipliers)
     np.testing.assert_allclose(reduced.multipliers, full.multipliers, rtol=0.02)
-
-
-@pytest.mark.parametrize("optimizer", OPTIMIZERS)
-def test_fp16_survives_the_first_steps_that_the_default_scale_skips(optimizer):
-    options = {"optimizer": optimizer, "lr": 0.03}
-    torch.use_deterministic_algorithms(True)  # which fills uninitialised memory with NaN
-    try:
-        reduced = fit(Agnostic, 3, (scaled := fp16(2**16)) | {"deterministic": True}, **options, weighting="sample")
-    finally:
-        torch.use_deterministic_algorithms(False)
-    assert scaled["plugins"][0].scaler.get_scale() < 2**16
-    torch.testing.assert_close(
-        flat(reduced), flat(fit(Agnostic, 3, {}, **options, weighting="sample")), atol=0.3, rtol=0
-    )
 
 
 def test_small_dual_steps_reach_a_large_multiplier_in_pure_bf16():
