@@ -1,7 +1,7 @@
 """Whether the stated uncertainty holds: the 90% intervals in regression, and the probabilities beside LightGBM's.
 
-The rows are those of the main comparison's first split. The intervals are also tried on sites that the model has not
-seen, with the cases of `new_sites`: served by the central network, and adapted to five rows.
+The rows are split as in the main comparison, with another seed. The intervals are also tried on sites that the model
+has not seen, with the cases of `new_sites`: served by the central network, and adapted to five rows.
 
 ECE is the mean gap between confidence and frequency over ten bins with equal numbers of rows. It is taken for the
 second of two classes, and otherwise for the likeliest. Brier's score is summed over the classes.
@@ -15,10 +15,10 @@ from benchmarks.sites.case import Case, keep
 from benchmarks.sites.files import Job, Result, Results
 from benchmarks.sites.methods import evaluate
 from benchmarks.sites.ours import Run
-from benchmarks.sites.table import SEEDS, make_case
+from benchmarks.sites.table import make_case
 
-METHODS = ("ours", "lightgbm_3")
-PLAN = [(name, SEEDS[0], METHODS if name in sets.CLASSIFICATION else METHODS[:1]) for name in sets.NAMES]
+METHODS, SEED = ("ours", "lightgbm_3"), 201
+PLAN = [(name, SEED, METHODS if name in sets.CLASSIFICATION else METHODS[:1]) for name in sets.NAMES]
 BINS, GIVEN = 10, 5
 _GROUPS = {"all": "All test rows", "small": "Smallest sites", "unknown": "Unknown sites", "adapted": "Adapted sites"}
 
@@ -64,7 +64,7 @@ def run(job: Job) -> Result:
 
 
 def report(results: Results) -> list[str]:
-    found = {name: splits[SEEDS[0]] for name, splits in results.items()}
+    found = {name: splits[SEED] for name, splits in results.items()}
     ours = {name: own["ours"] for name, own in found.items() if name in sets.REGRESSION}
 
     def cell(entries: list[dict[str, float]], by_rows: bool = False) -> str:
