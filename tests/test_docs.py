@@ -45,6 +45,7 @@ def test_the_examples_run(page, tmp_path, cli, no_downloads, monkeypatch):
     image_tree(tmp_path / "OfficeHome", ("Art", "Clipart", "Product", "Real World"), count=3)
     write_table(tmp_path / "sites.csv")
     write_ratings(tmp_path)
+    names = {"__name__": "example"}  # a page's blocks run one after the other
     for language, text in re.findall(
         r"^```(\w*)\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE
     ):
@@ -53,7 +54,7 @@ def test_the_examples_run(page, tmp_path, cli, no_downloads, monkeypatch):
         elif language == "csv":
             Path("example.csv").write_text(text)
         elif language == "python":
-            exec(text, {"__name__": "example"})
+            exec(text, names)
         elif language == "bash":
             for line in text.replace("\\\n", " ").splitlines():
                 program, *args = shlex.split(line, comments=True)

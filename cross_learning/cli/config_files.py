@@ -14,6 +14,7 @@ from cross_learning.presets import presets
 from datamodules.tables.text import read_text
 
 _INFINITY = re.compile(r"(?<![\w.\"'-])(?:inf|infinity)(?![\w\"']|\s*:)", re.IGNORECASE)
+_WITH_EXPONENT = re.compile(r"[-+]?([0-9][0-9_]*\.?[0-9_]*|\.[0-9_]+)[eE][-+]?[0-9]+$")
 # YAML that has been cut short is often still valid, and would repeat a run with defaults for the lost options.
 _FIRST_LINE, _LAST_LINE = "# A run's options, down to the line that ends them.", "# End of the options."
 _SAVED_BY_FIRST_RELEASE = (
@@ -42,6 +43,20 @@ class _StrictLoader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
+class _Dumper(yaml.SafeDumper):
+    """Quotes a text such as 1e-3."""
+
+
+# To PyYAML 1e-3 is a text and to jsonargparse a number. Here it is a number unless quoted.
+for _kind in (_StrictLoader, _Dumper):
+    _kind.add_implicit_resolver("tag:yaml.org,2002:float", _WITH_EXPONENT, list("-+.0123456789"))
+
+
+def as_yaml(options: Any) -> str:
+    """Options as YAML from which they come back with their types."""
+    return yaml.dump(options, Dumper=_Dumper, sort_keys=False)
+
+
 def _read_infinity(value: Any, key: str = "") -> Any:
     """Turn the text inf, which YAML takes for a string, into a number anywhere under an epsilon option."""
     if isinstance(value, dict):
@@ -61,7 +76,7 @@ def keep_first_reader(data: Any) -> None:
 def write_config(path: Path, settings: dict[str, Any]) -> None:
     """Save the options that repeat a run."""
     kept = {key: settings[key] for key in ("seed_everything", "model", "data", "trainer")}
-    write_text(path, f"{_FIRST_LINE}\n{yaml.safe_dump(kept, sort_keys=False)}{_LAST_LINE}\n")
+    write_text(path, f"{_FIRST_LINE}\n{as_yaml(kept)}{_LAST_LINE}\n")
 
 
 def read_config(name: str, section: str = "") -> dict[str, Any]:

@@ -8,12 +8,13 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
+import jsonargparse
 import yaml
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer, seed_everything
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
-from cross_learning.cli.config_files import read_config, spell_infinity
+from cross_learning.cli.config_files import as_yaml, read_config, spell_infinity
 from cross_learning.cli.devices import chosen_devices
 from cross_learning.cli.flags import classes_of
 from cross_learning.cli.names_as_text import holds_names, typed_as_text
@@ -25,6 +26,8 @@ from cross_learning.presets import DEFAULT_EPOCHS, presets
 from cross_learning.structured.module import LowRankStructuredPrediction
 from cross_learning.training.launchers import check_world
 from datamodules.tables.sources import is_table
+
+jsonargparse.set_dumper(PARSER_MODE, as_yaml)
 
 Settings = dict[str, Any]
 _ANY_METHOD = "cross_learning.CrossLearning"
@@ -216,7 +219,7 @@ class Options(LightningCLI):
     def print_if_asked(self) -> None:
         """Answer --print_config."""
         if "--print_config" in self._typed:
-            print(yaml.safe_dump(self.settings, sort_keys=False))
+            print(as_yaml(self.settings))
             raise SystemExit(0)
 
     def _parse(self, stored: Settings, configs: list[Settings], typed: list[str]) -> None:
@@ -226,7 +229,7 @@ class Options(LightningCLI):
         }
         args = []
         for layer in filter(None, [classes | stored, *configs]):
-            args += ["--config", yaml.safe_dump(_masked(layer), sort_keys=False)]
+            args += ["--config", as_yaml(_masked(layer))]
         try:
             self.config = self.parser.parse_args([*args, *(arg for arg in typed if arg != "--print_config")])
         except argparse.ArgumentError as error:

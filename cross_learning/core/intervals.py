@@ -114,7 +114,7 @@ def calibrate(rows: Mapping[str, Tensor], names: Sequence[str], counts: Sequence
     drift = 1.0 if drawn else _drift(errors * (targets - own).sign().numpy(), domains, np.asarray(counts))
     widths = optimism * drift * _quantile(errors / sizes[domains] / left_out) * sizes * factors
     # The centre was fitted to these very domains, so a new one lies further from it: much further if they are few.
-    trained = max(np.count_nonzero(counts), 2)
+    trained = max(int(np.count_nonzero(counts)), 2)
     unseen = floor + max(at_zero - floor, 0) * (trained + 1) / (trained - 1)
     return Intervals(
         dict(zip(names, widths.tolist(), strict=True)),

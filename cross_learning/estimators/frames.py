@@ -32,6 +32,8 @@ def as_frame(X: Any, domain: object = None) -> tuple[pd.DataFrame, bool]:
         if isinstance(X, list) and np.asarray(X).dtype.kind == "U":  # which would turn its numbers into text
             X = np.array(X, dtype=object)
         frame, named = pd.DataFrame(check_array(X, dtype=None, ensure_all_finite=False, input_name="X")), False
+        if isinstance(domain, numbers.Integral) and -frame.shape[1] <= int(domain) < frame.shape[1]:
+            frame.isetitem(int(domain), frame.iloc[:, int(domain)].convert_dtypes())  # site 1, not 1.0
     headings = [str(name) if named else f"x{i}" for i, name in enumerate(frame.columns)]
     return frame.set_axis(headings, axis=1).infer_objects(), named
 

@@ -88,9 +88,9 @@ def why_no_feature(table: Table, name: str) -> str | None:
     if _NAMELESS.fullmatch(key):
         is_index = name == table.columns[0] or _all_differ(values) or not any(table.distinct(name).texts)
     elif name == "X" == table.columns[0]:  # what R's read.csv calls the row numbers that its write.csv wrote
-        is_index = _all_differ(values) and values is not None and (np.diff(values) > 0).all() and values[0] == 1
+        is_index = values is not None and _all_differ(values) and bool((np.diff(values) > 0).all() and values[0] == 1)
     else:
-        named = _INDEX.fullmatch(key) or re.search("[a-z](Id|ID)$", name)
+        named = bool(_INDEX.fullmatch(key) or re.search("[a-z](Id|ID)$", name))
         is_index = len(table) > 10 and _all_differ(values) and (named or _has_leading_zeros(table, name))
     if is_index and not _POSTCODE.fullmatch(key):
         return f"{name!r} only identifies the rows, and is left out. To use it, list it under `numeric`."

@@ -93,7 +93,7 @@ def _has_row_names(grid: Grid, width: int) -> bool:
     if not (grid.sizes > width).all() or not grid.filled(slice(width, width + 1)).any():
         return False
     names = grid.columns[0]
-    return len(pc.unique(names)) == len(names) > 1 and grid.filled(slice(1)).all() and len(set(grid.sizes)) == 1
+    return len(pc.unique(names)) == len(names) > 1 and bool(grid.filled(slice(1)).all()) and len(set(grid.sizes)) == 1
 
 
 def _refuse_totals(table: Table) -> None:

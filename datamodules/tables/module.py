@@ -69,14 +69,18 @@ class TableDataModule(SplitDataModule):
         frame, root = (root, None) if isinstance(root, pd.DataFrame) else (None, root)  # before the options are stored
         super().__init__(**kwargs)
         if isinstance(self.hparams.get("root"), pd.DataFrame):  # a subclass's own argument
-            self.hparams["root"] = self._hparams_initial["root"] = None
+            self.hparams["root"] = self._hparams_initial["root"] = None  # type: ignore[attr-defined]
         self.root = self._absolute("root", root) if frame is None else frame
         self._roles = Roles(
             str(domain),
             as_texts(target) if isinstance(target, list | tuple) else str(target),
             task,
-            *(None if name is None else str(name) for name in (group, split, time)),
-            *map(as_texts, (ignore, categorical, numeric)),  # type: ignore[arg-type]
+            group=_as_text(group),
+            split=_as_text(split),
+            time=_as_text(time),
+            ignore=as_texts(ignore),
+            categorical=as_texts(categorical),
+            numeric=as_texts(numeric),
         )
         _check(self._roles)
         markers = None if missing is None else tuple(as_texts(missing))
@@ -156,6 +160,10 @@ class TableDataModule(SplitDataModule):
     def summary(self) -> dict[str, Any]:
         """Also each feature's kind and range, under "columns"."""
         return super().summary() | {"columns": list(map(describe_column, self._samples.inputs.features.values()))}
+
+
+def _as_text(name: object) -> str | None:
+    return None if name is None else str(name)
 
 
 def _check(roles: Roles) -> None:

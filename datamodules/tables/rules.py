@@ -51,6 +51,7 @@ class Rules:
     merge_spellings: bool = True
     decimal: str | None = None
     day_first: bool | None = None
+    row_by_row: bool = False  # in prediction, where the name that a cell is taken for must not depend on other rows
 
     def __post_init__(self) -> None:
         if self.version not in range(1, LATEST + 1):

@@ -6,6 +6,7 @@ import urllib.parse
 import zipfile
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -22,7 +23,7 @@ from datamodules.tables.header import NoHeader, find_header, first_rows, table_u
 from datamodules.tables.table import Table
 from datamodules.tables.text import files_in_zip, plain_name, read_text
 
-Source = str | Path | pd.DataFrame
+Source: TypeAlias = str | Path | pd.DataFrame
 PARQUET = (".parquet", ".pq")
 _SUFFIXES = (".csv", ".tsv", ".tab", ".psv", ".txt", ".dat", ".data", *PARQUET, *workbooks.SUFFIXES)
 _HIDDEN = re.compile(r"[._]|~\$|readme|licen[cs]e", re.IGNORECASE)

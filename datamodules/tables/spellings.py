@@ -42,9 +42,12 @@ def value_of(key: str) -> Decimal | None:
     return Decimal(text) if _NUMBER.fullmatch(text) else None
 
 
-def match_known(keys: Sequence[str], known: Sequence[str]) -> dict[str, str]:
-    """The known names that some keys are other spellings of, as 7.0 is of 7, or 7 of 007 after a spreadsheet."""
-    exact, given = set(known), set(keys)
+def match_known(keys: Sequence[str], known: Sequence[str], row_by_row: bool = False) -> dict[str, str]:
+    """The known names that some keys are other spellings of, as 7.0 is of 7, or 7 of 007 after a spreadsheet.
+
+    Keys that hold both 7 and 007 mean two names, unless they are taken `row_by_row`.
+    """
+    exact, given = set(known), set(() if row_by_row else keys)
     if not (new := [key for key in keys if key not in exact and value_of(key) is not None]):
         return {}
     by_whole, by_value = {whole(key): key for key in sorted(known, key=len, reverse=True)}, defaultdict(list)
@@ -76,7 +79,7 @@ def read_names(
     theirs, keys = {fold(text): text for text in known}, list(dict.fromkeys(spellings.values()))
     renamed: dict[str, str] = {}
     if rules.merge_spellings:
-        if renamed := match_known(keys, list(theirs)):
+        if renamed := match_known(keys, list(theirs), rules.row_by_row):
             pairs = ", ".join(f"{key!r} as {theirs[other]!r}" for key, other in list(renamed.items())[:3])
             table.notes.append(f"In {name!r}, numbers are read as the model spells them: {pairs}.")
         if rules.version > 1:

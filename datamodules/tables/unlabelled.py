@@ -33,7 +33,7 @@ def read_rows(source: Source, spec: dict[str, Any], options: dict[str, Any]) -> 
     encoding, domain = completed(spec["columns"]), spec["domain_column"]
     table = _open(source, [column["heading"] for column in encoding], domain, options)
     missing = tuple(as_texts(options["missing"])) if options.get("missing") else None
-    rules = Rules(missing=missing, decimal=options.get("decimal"), day_first=options.get("day_first"))
+    rules = Rules(missing=missing, decimal=options.get("decimal"), day_first=options.get("day_first"), row_by_row=True)
     table.rules, table.usual_decimal = rules.for_model(spec), spec["decimal"]
     features = {column["name"]: read_feature(table, column["name"], column["kind"], column) for column in encoding}
     domains = None

@@ -13,7 +13,9 @@ TABLE = "--data.root t.csv --data.domain site --data.target y"
 BRIEF = "--model.method functional --trainer.max_epochs 1"
 
 
-@pytest.mark.parametrize(("typed", "name"), [("[no]", "no"), ("[2020]", "2020"), ("width", "width"), ("[010]", "010")])
+@pytest.mark.parametrize(
+    ("typed", "name"), [("[no]", "no"), ("[2020]", "2020"), ("width", "width"), ("[010]", "010"), ("[1e3]", "1e3")]
+)
 @pytest.mark.parametrize("in_file", [False, True])
 def test_a_columns_name_stays_text(cli, typed, name, in_file):
     others = {"no", "2020", "010", "1e3"}
@@ -30,6 +32,13 @@ def test_a_sites_name_stays_text_in_epsilon_and_in_the_saved_options(cli):
     cli("fit --config runs/a/config.yaml --name b")
     for name in "ab":
         assert load(f"runs/{name}/checkpoints/last.ckpt").hparams["epsilon"] == {"001": 0.1, "002": 0.2, "010": 0.3}
+
+
+def test_an_exponent_is_a_number_as_a_rate_and_text_as_a_name(cli):
+    saved(plots())
+    Path("c.yaml").write_text("model:\n  init_args:\n    method: functional\n    lr: 1e-3\n")
+    cli(f"fit {TABLE} --config c.yaml --trainer.max_epochs 1 --name 1e-3")
+    assert load("runs/1e-3/checkpoints/last.ckpt").hparams["lr"] == 0.001
 
 
 def test_inspect_shows_each_column_and_fit_repeats_its_notes(cli):

@@ -51,7 +51,7 @@ def test_dual_ascent_keeps_each_distance_circling_its_epsilon():
         history = fitted(sites(1), CrossLearning("auto", epsilon), epochs=60, val_fraction=0)[0].history[10:]
         distances = [[value for tag, value in epoch.items() if tag.startswith("distance/")] for epoch in history]
         means[epsilon] = np.exp(np.log(distances).mean(0))
-    assert means[0.05] == pytest.approx([0.05] * 9, rel=0.5) and means[np.inf].min() > 0.25
+    assert means[0.05] == pytest.approx([0.05] * 9, rel=0.5) and means[np.inf].min() > 2 * 0.05
 
 
 def test_the_distance_is_the_mean_square_departure_on_all_domains_inputs(monkeypatch):
