@@ -34,7 +34,7 @@ def write_table(path: Path, rows: int, decimals: int) -> None:
             for name, levels in (("site", 50), ("kind", 5), ("colour", 3)):
                 columns[name] = np.array([f"{name}{i}" for i in range(levels)])[random.integers(levels, size=count)]
             table = pa.table({name: pa.array(cells, from_pandas=True) for name, cells in columns.items()})
-            pyarrow.csv.write_csv(table, file, pyarrow.csv.WriteOptions(not start, quoting_style="none"))
+            pyarrow.csv.write_csv(table, file, pyarrow.csv.WriteOptions(include_header=not start, quoting_style="none"))
 
 
 def measure(reader: str, path: Path) -> tuple[float, float]:
@@ -53,11 +53,11 @@ def measure(reader: str, path: Path) -> tuple[float, float]:
     return time.process_time() - started, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9
 
 
-def main() -> None:
+def main(args: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--rows", type=int, default=1_000_000)
     parser.add_argument("--decimals", type=int, default=4, help="of each number")
-    arguments = parser.parse_args()
+    arguments = parser.parse_args(args)
     with tempfile.TemporaryDirectory() as folder:
         write_table(path := Path(folder, "table.csv"), arguments.rows, arguments.decimals)
         print(f"{arguments.rows:,} rows of 20 columns, {path.stat().st_size / 1e6:,.0f} MB")

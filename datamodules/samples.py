@@ -18,8 +18,11 @@ Chunks = Iterator[tuple[list[str], list[str] | None, torch.Tensor]]
 
 def fingerprints(items: Iterable[str | bytes]) -> np.ndarray:
     """Hash each item to 64 bits, the same in every process."""
-    encoded = (item.encode(errors="surrogatepass") if isinstance(item, str) else item for item in items)
-    return np.frombuffer(b"".join(hashlib.sha256(item).digest()[:8] for item in encoded), dtype="<i8").copy()
+    sha256 = hashlib.sha256
+    digests = [
+        sha256(item.encode(errors="surrogatepass") if isinstance(item, str) else item).digest() for item in items
+    ]
+    return np.frombuffer(b"".join(digests), dtype="<i8")[::4].copy()
 
 
 @dataclass

@@ -44,6 +44,7 @@ Encoding = list[dict[str, Any]]
 Features = Mapping[str, Feature]
 MAX_CATEGORIES = 1000
 KEPT_CATEGORIES = 255  # of a column that has more than MAX_CATEGORIES
+_MOST_LEVELS = 100
 _ROWS_AT_ONCE = 8192  # so that the rows being filled stay in the processor's cache
 
 
@@ -164,12 +165,17 @@ def encode(features: Features, encoding: Encoding) -> np.ndarray:
 
 
 def levels(features: Features, encoding: Encoding, rows: np.ndarray) -> list[int]:
-    """For every encoded input, how many different values it has in the given rows."""
+    """For every encoded input, how many different values it has in the given rows, up to 100."""
     found: list[int] = []
     rows = np.sort(rows)
     for column in encoding:
         if "categories" in column:
             found += [2] * len(column["categories"])
         else:
-            found += [len(np.unique(values)) for values in _numbers(features[column["name"]].values[rows], column)]
+            found += map(_count_levels, _numbers(features[column["name"]].values[rows], column))
     return found
+
+
+def _count_levels(values: np.ndarray) -> int:
+    plenty = len(np.unique(values[:1000])) >= _MOST_LEVELS
+    return _MOST_LEVELS if plenty else min(len(np.unique(values)), _MOST_LEVELS)

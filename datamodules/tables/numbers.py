@@ -66,10 +66,9 @@ def marks_shown(cells: pa.ChunkedArray) -> set[str]:
 def reprs(values: np.ndarray) -> pa.Array:
     """`repr` of every float. Arrow finds the same digits, and differs only in ".0" and in when it uses exponents."""
     texts, size = pa.array(values).cast(pa.string()), np.abs(values)
-    if (whole := values == np.floor(values)).any():
-        texts = pc.binary_join_element_wise(texts, pc.if_else(whole, ".0", ""), "")
-    if (extreme := (size >= 1e9) | ((size < 1e-4) & (size > 0))).any():
-        texts = pc.replace_with_mask(
-            texts, pa.array(extreme), pa.array(map(repr, values[extreme].tolist()), pa.string())
-        )
+    whole, extreme = values == np.floor(values), (size >= 1e9) | ((size < 1e-4) & (size > 0))
+    if whole.any():
+        texts = pc.replace_with_mask(texts, whole, pc.binary_join_element_wise(texts.filter(whole), ".0", ""))
+    if extreme.any():
+        texts = pc.replace_with_mask(texts, extreme, pa.array(map(repr, values[extreme].tolist()), pa.string()))
     return texts

@@ -153,7 +153,8 @@ class Table:
         """A column's numbers, NaN where missing, if they need no decision on the decimal mark."""
         if (heading := self.heading(name)) not in self._plain:
             if (column := self.data[heading]).type == pa.string():
-                self._plain[heading] = numbers.plain(self.present(name))
+                values = numbers.plain(column)  # most columns have no gaps, and need no search for markers
+                self._plain[heading] = numbers.plain(self.present(name)) if values is None else values
             else:
                 values = column.cast(pa.float64(), safe=False).to_numpy()
                 self._plain[heading] = None if np.isnan(values).all() else values

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from benchmarks import gpu, ranking, sharing, speed, stability
+from benchmarks import gpu, ranking, reading, sharing, speed, stability
 from tests.helpers import QUICK, image_tree, picture
 from tests.training.cluster.processes import finish, started
 
@@ -40,6 +40,12 @@ def test_the_gpu_command_needs_a_gpu_and_prints_its_table_after_failed_tests_too
     with pytest.raises(SystemExit, match="tests failed"):
         gpu.main(["--repeats", "1", "--scale", "0.01", "--cases", "many_tasks"])
     assert rows(capsys)[1][0] == "64 MLP tasks / 4"
+
+
+def test_reading(tmp_path):
+    reading.write_table(tmp_path / "t.csv", 500, 4)
+    assert (tmp_path / "t.csv").read_text().count(",") == 501 * 19
+    assert all(reading.measure(reader, tmp_path / "t.csv")[1] > 0 for reader in ("pandas", "TableDataModule"))
 
 
 def test_ranking(tmp_path, capsys):
