@@ -11,6 +11,7 @@ import yaml
 from cross_learning.cli import runs
 from cross_learning.cli.options import PlainParser
 from cross_learning.cli.predicting import open_model
+from cross_learning.cli.printing import describe_problems
 from cross_learning.cli.yaml_limits import check_yaml
 from cross_learning.core.factories import arguments_of, instantiate, resolve
 from cross_learning.errors import UsageError, require
@@ -48,6 +49,8 @@ def adapt(args: Sequence[str]) -> None:
     path = (run or runs.new_run(options.runs)) / "checkpoints" / "last.ckpt"
     with replacing(path) as file:
         torch.save(with_weights_of(model, checkpoint), file)
+    for line in describe_problems(data.notes() if hasattr(data, "notes") else []):
+        print(line)
     samples = sum(data.spec["counts"])
     print(f"Added {some(new, 5)} from {samples} samples in {time.monotonic() - started:.1f} s.\nCheckpoint: {path}")
 

@@ -22,7 +22,7 @@ from cross_learning.cli.implied_preset import lay_tables_preset
 from cross_learning.cli.options import Options, Settings
 from cross_learning.cli.printing import EpochLines, describe_problems, describe_target, results_table
 from cross_learning.core.factories import instantiate
-from cross_learning.errors import TrainingError, require
+from cross_learning.errors import TrainingError, UsageError, require
 from cross_learning.files import write_json
 from cross_learning.presets import DEFAULT_EPOCHS
 from cross_learning.training.callbacks import RunCheckpoints, StoreTrainerSettings
@@ -201,6 +201,11 @@ def _prepare_other_data(model: DomainModule, data: Any, stored_options: Mapping[
         if not data.states_split() and data.hparams["test_fraction"] == stored_options.get("test_fraction"):
             data.use_all_for("test")
             _say(f"The run has used none of these samples, so all {len(data.sample_ids('test'))} are scored.")
+    elif (shared := int(torch.isin(samples, used).sum())) and not len(data.sample_ids("test")):
+        raise UsageError(
+            f"The run trained on {shared:,} of these samples, and their split leaves none to test. Give a file of "
+            "other samples."
+        )
 
 
 def _evaluate(command: str, stage: str, args: Sequence[str]) -> None:

@@ -235,7 +235,7 @@ class TableEstimator(BaseEstimator, abc.ABC):
         """The networks' inputs, and each row's domain or -1."""
         places = Places(self.module_.spec)
         with silenced():
-            for _, names, inputs in read_inputs(frame, self.module_.spec, {}):
+            for _, names, inputs in read_inputs(frame, self.module_.spec, {"warn": True}):
                 assert names is not None
                 yield inputs, torch.tensor([places[name] for name in names])
 

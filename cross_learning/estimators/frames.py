@@ -28,6 +28,12 @@ def as_frame(X: Any, domain: object = None) -> tuple[pd.DataFrame, bool]:
         if isinstance(domain, str) and domain in X.index.names and domain not in X.columns:
             X = X.reset_index(domain)
         frame, named = X, any(isinstance(name, str) for name in X.columns)
+        if pd.api.types.is_integer_dtype(X.columns):
+            frame = X.sort_index(axis=1) if set(X.columns) == set(range(X.shape[1])) else X
+            require(
+                domain not in frame.columns or list(frame.columns).index(domain) == domain,
+                f"`domain` is {domain}, which is one column's number and another's position. Give the columns names.",
+            )
     else:
         if isinstance(X, list) and np.asarray(X).dtype.kind == "U":  # which would turn its numbers into text
             X = np.array(X, dtype=object)

@@ -92,11 +92,11 @@ def _scaling(values: np.ndarray) -> dict[str, float]:
 
 
 def _fit_number(values: np.ndarray, clip_wild: bool) -> dict[str, Any]:
-    ordered = np.sort(values)
-    low, high, certain = wild.ordinary_range(ordered)
+    low, high, certain = wild.ordinary_range(values)
+    ends = [float(values.min()), float(values.max())] if len(values) else [0.0, 0.0]
     if not (certain and clip_wild):
-        return _scaling(values) | {"range": ordered[[0, -1]].tolist() if len(values) else [0.0, 0.0], "limits": None}
-    if low > ordered[0] or high < ordered[-1]:
+        return _scaling(values) | {"range": ends, "limits": None}
+    if [low, high] != ends:
         values = values[(values >= low) & (values <= high)]
     return _scaling(values) | {"range": [low, high], "limits": wild.limits_of(low, high)}
 

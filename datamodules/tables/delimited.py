@@ -122,7 +122,8 @@ def _column(part: list[pa.ChunkedArray], i: int, width: int) -> pa.ChunkedArray:
 
 
 def _count_lines(data: bytes) -> int:
-    return data.count(b"\n") + data.count(b"\r") - data.count(b"\r\n") + (not data.endswith((b"\n", b"\r")))
+    lone_returns = data.count(b"\r") - data.count(b"\r\n") if b"\r" in data else 0
+    return data.count(b"\n") + lone_returns + (not data.endswith((b"\n", b"\r")))
 
 
 def _without_padding(data: bytes, delimiter: bytes) -> bytes:

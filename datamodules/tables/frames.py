@@ -39,6 +39,8 @@ def from_frame(frame: pd.DataFrame, required: Sequence[str], path: Path | str = 
 def _typed(column: pd.Series) -> tuple[str, pa.Array]:
     if isinstance(column.dtype, pd.SparseDtype):
         column = column.sparse.to_dense()
+    if isinstance(column.dtype, pd.PeriodDtype):
+        column = column.dt.start_time
     category = isinstance(column.dtype, pd.CategoricalDtype)
     held = "categorical" if category else pd.api.types.infer_dtype(column, skipna=True)
     if held == "integer":

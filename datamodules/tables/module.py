@@ -14,7 +14,7 @@ from datamodules.names import name_key
 from datamodules.rating_headings import look_like_ratings, named_like_ratings
 from datamodules.samples import Samples, target_kind
 from datamodules.tables import columns
-from datamodules.tables.describing import describe_column, notes_on_wild_cells
+from datamodules.tables.describing import describe_column, notes_on_precision, notes_on_split, notes_on_wild_cells
 from datamodules.tables.header import NoHeader
 from datamodules.tables.reading import Parsed, Roles, read_samples
 from datamodules.tables.rules import LATEST, Rules, as_texts
@@ -154,8 +154,14 @@ class TableDataModule(SplitDataModule):
         }
 
     def notes(self) -> list[str]:
-        parsed = self._samples.inputs
-        return [*notes_on_wild_cells(parsed.places, parsed.features, self.spec["columns"]), *super().notes()]
+        samples, parsed = self._samples, self._samples.inputs
+        held_out = 1 - (1 - self.hparams["test_fraction"]) * (1 - self.hparams["val_fraction"])
+        return [
+            *notes_on_wild_cells(parsed.places, parsed.features, self.spec["columns"]),
+            *notes_on_precision(samples),
+            *super().notes(),
+            *(() if self._only_stage else notes_on_split(samples, self._stages, held_out)),
+        ]
 
     def summary(self) -> dict[str, Any]:
         """Also each feature's kind and range, under "columns"."""

@@ -17,11 +17,12 @@ from datamodules.tables.table import Table
 _AS_FLOAT = re.compile(r"(-?[0-9]+)[.,](?:0{1,2}|0{4,})")  # three zeros may be thousands
 _AS_POWER = re.compile(r"[1-9](?:\.[0-9]+)?e\+[01][0-9]")  # R writes 100000 as 1e+05
 _NUMBER = re.compile(r"[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:e[-+]?[0-9]{1,3})?")
+_TRUTHS = {"0": "false", "1": "true"}
 _DECIMAL_COMMA = re.compile(r",(?![0-9]{3}$)")
 
 
 class Names(NamedTuple):
-    """A column of names, in their natural order."""
+    """A column of names, in their natural order unless they are read row by row."""
 
     keys: list[str]  # what each name's spellings have in common; "" for a missing cell
     shown: list[str]  # each name's commonest spelling
@@ -59,6 +60,8 @@ def match_known(keys: Sequence[str], known: Sequence[str], row_by_row: bool = Fa
             found[key] = by_whole[whole(key)]
         elif len(equal := by_value[value_of(key)]) == 1 and equal[0] not in given:
             found[key] = equal[0]
+        elif exact - {""} == set(_TRUTHS.values()) and _TRUTHS.get(whole(key), "") in exact - given - {""}:
+            found[key] = _TRUTHS[whole(key)]
     return found
 
 
@@ -97,7 +100,7 @@ def read_names(
     ):
         spellings[text] = renamed.get(spellings[text], spellings[text])
         groups[spellings[text]].append(text)
-    keys = sorted(groups, key=lambda key: (natural_order(name_key(key)), key))
+    keys = list(groups) if rules.row_by_row else sorted(groups, key=lambda key: (natural_order(name_key(key)), key))
     place = {key: i for i, key in enumerate(keys)}
     codes = np.array([place[spellings[text]] for text in column.texts], dtype=np.int32)[column.codes]
     shown = [theirs.get(key) or unicodedata.normalize("NFC", groups[key][0]) for key in keys]

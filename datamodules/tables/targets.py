@@ -48,7 +48,7 @@ def read_amounts(table: Table, name: str) -> Targets:
     """A column of numbers to regress on. A wild one gets a note, or an error if no training would survive it."""
     values = table.numbers(name)
     wild.note_markers(table, name, values)
-    low, high, _ = wild.ordinary_range(np.sort(values))
+    low, high, _ = wild.ordinary_range(values)
     if (distances := np.maximum(low - values, values - high)).max() > 0:
         if distances[row := int(distances.argmax())] > _UNTRAINABLE * (high - low) and table.rules.version > 1:
             raise table.error(

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 
 from datamodules.samples import Chunks
 from datamodules.tables.columns import completed, encode_in_chunks
-from datamodules.tables.describing import notes_on_unseen, notes_on_wild_cells
+from datamodules.tables.describing import notes_on_foreign_columns, notes_on_unseen, notes_on_wild_cells
 from datamodules.tables.features import read_feature
 from datamodules.tables.header import NoHeader
 from datamodules.tables.rules import Rules, as_texts
@@ -29,7 +30,10 @@ def _open(source: Source, names: Sequence[str], domain: str | None, options: dic
 
 
 def read_rows(source: Source, spec: dict[str, Any], options: dict[str, Any]) -> Chunks:
-    """Read every row, encoded as the training rows were. Domains come in the model's spelling, and "" where missing."""
+    """Read every row, encoded as the training rows were. Domains come in the model's spelling, and "" where missing.
+
+    Notes are logged. For callers that hide the log, the option `warn` turns the gravest into warnings.
+    """
     encoding, domain = completed(spec["columns"]), spec["domain_column"]
     table = _open(source, [column["heading"] for column in encoding], domain, options)
     missing = tuple(as_texts(options["missing"])) if options.get("missing") else None
@@ -44,6 +48,8 @@ def read_rows(source: Source, spec: dict[str, Any], options: dict[str, Any]) -> 
         ]
     for note in (*table.notes, *notes_on_wild_cells(table, features, encoding), *notes_on_unseen(features, encoding)):
         logging.getLogger(__name__).warning("%s", note)
+    for note in notes_on_foreign_columns(features, encoding) if options.get("warn") else ():
+        warnings.warn(note, stacklevel=5)
     for i, inputs in enumerate(encode_in_chunks(features, encoding, _ROWS_PER_CHUNK)):
         rows = range(i * _ROWS_PER_CHUNK, i * _ROWS_PER_CHUNK + len(inputs))
         stated = None if domains is None else domains[rows.start : rows.stop].tolist()

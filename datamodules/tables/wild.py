@@ -8,13 +8,18 @@ from datamodules.tables.table import Table
 
 GAP = 30  # a wild cell lies this many times the range of the ordinary ones beyond them; a long tail has no such gap
 _FEWEST_CELLS = 10
+_WORTH_A_SHORTCUT = 10_000  # cells, which need no sorting if all lie near their quartiles
 _FEWEST_UNUSUAL = 4  # in a column that is nearly constant, any other value would look wild
 _MARKER = re.compile(r"-9{2,}(\.9+)?|9{3,}(\.9+)?|-32768|-?32767|65535|-8{3,}|-7{3,}|-99+[78]")
 
 
-def ordinary_range(ordered: np.ndarray) -> tuple[float, float, bool]:
-    """The least and greatest of some sorted numbers without the wild ones, and whether they are enough to tell."""
-    count = len(ordered)
+def ordinary_range(values: np.ndarray) -> tuple[float, float, bool]:
+    """The least and greatest of some numbers without the wild ones, and whether they are enough to tell."""
+    if (count := len(values)) > _WORTH_A_SHORTCUT:
+        least, lower, middle, upper, greatest = np.quantile(values, [0, 0.25, 0.5, 0.75, 1], method="nearest").tolist()
+        if lower < middle < upper and greatest - least <= GAP * (upper - lower):
+            return least, greatest, True
+    ordered = np.sort(values)
     if count < _FEWEST_CELLS:
         return (float(ordered[0]), float(ordered[-1]), False) if count else (0.0, 0.0, False)
     edge, middle = count // 10, ordered[count // 2]

@@ -61,3 +61,12 @@ def test_predictions_keep_labels_and_sites_as_typed_whatever_the_codes_spelling(
     found = pd.read_csv("t-out.csv", dtype=str)
     assert Path("floats-out.csv").read_text() == Path("t-out.csv").read_text()
     assert set(found["label"]) <= {"01", "02"} and set(found["domain"]) == {"001", "010"} and "probability/01" in found
+
+
+def test_adapt_repeats_the_readers_notes_and_test_names_an_overlap(cli, refused):
+    saved(plots())
+    saved(plots(20).assign(site="east", y=["-9999", "", *plots(18)["y"]]), "east.csv")
+    cli(f"fit {TABLE} --trainer.max_epochs 2 --data.test_fraction 0 --name a")
+    said = cli("adapt --ckpt_path runs/a/checkpoints/last.ckpt --data.root east.csv").out
+    assert "-9999 on line 2" in said and "1 row (line 3) is left out" in said
+    assert "The run trained on 48 of these samples" in refused("test --ckpt_path runs/a/checkpoints/last.ckpt")

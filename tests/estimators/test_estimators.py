@@ -114,6 +114,24 @@ def test_arrays_and_frames_give_the_same_model():
         np.testing.assert_allclose(second.predict(rows), first.predict(array), rtol=1e-6)
 
 
+def test_numbered_columns_go_by_their_numbers_and_an_ambiguous_one_is_refused():
+    frame = pd.DataFrame({0: np.arange(150) % 3, 1: ROWS["size"], 2: np.arange(150) % 7 / 2})
+    model = CrossLearningRegressor(0, max_epochs=1).fit(frame, PRICE)
+    np.testing.assert_array_equal(model.predict(frame[[0, 2, 1]]), model.predict(frame))
+    with pytest.raises(ValueError, match="one column's number and another's position"):
+        CrossLearningRegressor(1).fit(frame.set_axis([1, 2, 3], axis=1), PRICE)
+
+
+def test_a_column_in_other_units_or_codes_gets_a_warning_at_prediction(recwarn):
+    X = ROWS[["site", "size", "colour"]]
+    model = CrossLearningRegressor("site", max_epochs=1).fit(X, PRICE)
+    model.predict(X.assign(colour=["mauve", *X["colour"][1:]]))
+    assert not [warning for warning in recwarn if "unlike" in str(warning.message)]
+    for name, cells in (("size", X["size"] * 1e4), ("colour", "mauve")):
+        with pytest.warns(UserWarning, match=f"Most values of '{name}' are unlike"):
+            model.predict(X.assign(**{name: cells}))
+
+
 def test_a_search_over_a_pipeline_and_folds_of_unknown_sites():
     scale = make_column_transformer(
         (StandardScaler(), ["size"]), remainder="passthrough", verbose_feature_names_out=False
@@ -153,7 +171,7 @@ def test_the_process_is_left_as_it_was(capfd, caplog, monkeypatch):
     before, rows = state(), X.copy()
     with warnings.catch_warnings(action="error"), torch.no_grad():
         model = CrossLearningRegressor("site", max_epochs=1).fit(rows, PRICE)
-        pickle.loads(pickle.dumps(model)).predict(rows.assign(colour="new"))
+        pickle.loads(pickle.dumps(model)).predict(rows.assign(colour=["new", *rows["colour"][1:]]))
     with pytest.raises(KeyboardInterrupt):
         CrossLearningRegressor("site", trainer_options={"callbacks": [Interrupt()]}).fit(X, PRICE)
     assert state() == before and rows.equals(X)

@@ -7,8 +7,9 @@ import pandas as pd
 import pytest
 
 from datamodules import DataError
+from datamodules.tables.wild import ordinary_range
 from tests.datamodules.helpers import gathered
-from tests.datamodules.tables.helpers import column, cycled, for_prediction, notes, plots, read, served
+from tests.datamodules.tables.helpers import column, cycled, for_prediction, notes, opened, plots, read, served
 
 DAYS = pd.date_range("2021-12-20", periods=60, freq="9D")
 
@@ -85,6 +86,12 @@ def test_a_wild_cell_gets_a_note_and_hardly_moves_the_scaling(wild):
     assert for_prediction(frame, read(frame, split="part", clip_wild=False).spec)[1][8][0] == pytest.approx(float(wild))
 
 
+def test_a_long_column_has_the_same_ordinary_range():
+    values = np.random.default_rng(0).normal(size=20_000)
+    for column_values in (values, np.append(values, 1e4)):
+        assert ordinary_range(column_values) == (values.min(), values.max(), True)
+
+
 def test_a_long_tail_is_not_wild():
     assert not notes(read(plots(600).assign(depth=np.random.default_rng(0).lognormal(0, 2, 600).round(4))))
 
@@ -108,3 +115,25 @@ def test_one_long_cell_is_not_paid_for_in_every_row():
     frame = plots(3000)
     long = frame.assign(kind=["x" * 5000, *frame["kind"][1:]])
     assert allocated(long) < 2 * allocated(frame)  # cells of one width would take 60 MB
+
+
+def test_months_of_a_data_frame_are_dates():
+    data = opened(plots()[["site", "y"]].assign(month=pd.period_range("2020-01", periods=60, freq="M")))
+    assert column(data, "month")["range"] == ["2020-01-01", "2024-12-01"]
+
+
+@pytest.mark.parametrize(("name", "offset"), [("depth", 1e8), ("y", 1e8), ("y", 1.7e9), ("y", 1e5)])
+def test_an_offset_that_float32_cannot_carry_gets_a_note(name, offset):
+    frame = plots()
+    data = read(frame.assign(**{name: frame[name].astype(float) + offset}))
+    assert ("varies only in its last digits" in notes(data)) == (offset > 1e6)
+
+
+def test_a_split_that_groups_and_times_have_upset_gets_a_note():
+    frame = plots().assign(year=np.arange(60) // 15, person=np.arange(60) // 3 % 10)
+    assert "50% of the rows validate or test" in notes(read(frame, time="year", group="person", val_fraction=0))
+    assert "validate or test" not in notes(read(frame, time="year", val_fraction=0))
+
+
+def test_a_class_that_validation_lacks_gets_a_note():
+    assert "No validation row has the class 'rare'" in notes(read(plots().assign(y=["rare"] * 3 + ["usual"] * 57)))

@@ -46,6 +46,12 @@ def test_prediction_reads_codes_whose_zeros_a_spreadsheet_took():
     assert for_prediction(stripped, spec) == for_prediction(usual, spec)
 
 
+def test_prediction_reads_one_and_zero_as_the_true_and_false_of_training():
+    usual = plots().assign(flag=cycled(True, False))
+    spec = read(usual).spec
+    assert for_prediction(usual.assign(flag=cycled(1, 0)), spec) == for_prediction(usual, spec)
+
+
 def test_a_group_in_two_spellings_stays_on_one_side():
     people = np.arange(60) % 10
     cells = [f"{person}.0" if row >= 30 else str(person) for row, person in enumerate(people)]

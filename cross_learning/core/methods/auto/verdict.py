@@ -62,7 +62,8 @@ def sentences(model: "DomainNetworks", found: dict[str, Any]) -> list[str]:
         lines.append(f"A domain typically differs from the centre by {found['differences']['typical']:.3g} {unit}.")
         lines.append(f"Those that differ most: {most}.")
     if not found["scores"]:
-        return [*lines, "With no validation samples, all amounts of sharing are mixed evenly. Raise `val_fraction`."]
+        remedy = "`val_fraction` of a domain must round to at least one of its samples, or groups."
+        return [*lines, f"With no validation samples, all amounts of sharing are mixed evenly. {remedy}"]
     shares: dict[float, float] = {}
     for point in found["path"]:
         shares[point["epsilon"]] = shares.get(point["epsilon"], 0) + point["weight"]
