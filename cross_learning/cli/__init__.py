@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
-from cross_learning.cli.allocator import keep_freed_memory
+from cross_learning.cli.allocator import keep_freed_memory, leave_imports_uncollected
 from cross_learning.errors import NOT_ACTIONABLE, TrainingError, UsageError
 
 _COMMANDS = {
@@ -69,7 +69,9 @@ def main(args: Sequence[str] | None = None) -> None:
         wrong_input = _expected_errors()
         if command not in _COMMANDS:
             raise UsageError(f"Unknown command {command!r}. Use one of {', '.join(_COMMANDS)}.")
-        getattr(importlib.import_module(f"cross_learning.cli.{_COMMANDS[command][0]}"), command)(options)
+        run = getattr(importlib.import_module(f"cross_learning.cli.{_COMMANDS[command][0]}"), command)
+        leave_imports_uncollected()
+        run(options)
     except KeyboardInterrupt:
         raise SystemExit(130) from None
     except Exception as error:
