@@ -7,7 +7,7 @@ model:
 data:
   class_path: datamodules.RatingsDataModule
   init_args:
-    max_items: 100  # the most rated films; null keeps all
+    max_items: 100  # the most rated films; null keeps all, and so does --model.objective top_n
 trainer:
   max_epochs: 1  # the whole regularization path is one step
   accelerator: cpu

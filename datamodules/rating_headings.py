@@ -8,8 +8,8 @@ from datamodules.names import name_key
 
 DEFAULTS = ("user", "item", "rating")
 _USUAL = {
-    "user": r"(user|customer|reviewer|u)[-_]?(id)?",
-    "item": r"(item|movie|product|book|anime|business|i)[-_]?(id)?|isbn|asin",
+    "user": r"(user|customer|reviewer|visitor|u)[-_]?(id)?",
+    "item": r"(item|movie|product|book|anime|business|artist|song|track|i)[-_]?(id)?|isbn|asin",
     "rating": r"(book-)?rating|score|stars|overall",
     "time": r"timestamp|time|date|datetime|rated_at|created_at|unixreviewtime",
     "title": r"(movie_)?title",

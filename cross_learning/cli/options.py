@@ -202,6 +202,11 @@ class Options(LightningCLI):
         self._configs.insert(0, config)
         self.parse({})
 
+    def replace_config(self, old: Settings, new: Settings) -> None:
+        """Parse again, with another config wherever the user gave the old one."""
+        self._configs = [new if config == old else config for config in self._configs]
+        self.parse({})
+
     def parse(self, stored: Settings) -> None:
         """Parse all the options, on top of those stored in a checkpoint."""
         self._parse(stored, self._configs, self._typed)

@@ -67,6 +67,8 @@ def describe_problems(problems: Sequence[str]) -> list[str]:
 class EpochLines(Callback):
     """One line per epoch, for a log file, where a progress bar would be noise."""
 
+    shows_progress = True  # so a model whose fit is one step prints lines of its own
+
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.is_global_zero:
             shown = "".join(f"  {name} {value:.4f}" for name, value in sorted(trainer.progress_bar_metrics.items()))

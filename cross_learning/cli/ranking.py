@@ -1,10 +1,13 @@
-"""The predict command, for a checkpoint that ranks items."""
+"""What the commands do differently for a model that ranks items."""
 
 import argparse
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, get_args
 
+from cross_learning.cli.config_files import read_config
+from cross_learning.cli.flags import with_flags
+from cross_learning.cli.options import Options
 from cross_learning.cli.printing import describe_problems
 from cross_learning.errors import require
 from cross_learning.structured.module import LowRankStructuredPrediction
@@ -13,9 +16,21 @@ from datamodules.errors import some
 from datamodules.ratings import RatingsDataModule
 from datamodules.ratings.files import Format
 
-_COLUMNS = ("user_column", "item_column", "rating_column")
+_COLUMNS = ("user_column", "item_column", "rating_column", "time_column")
 _FILE_OPTIONS = ("format", *_COLUMNS, "decimal", "encoding")
 _RULES = ("missing", "merge_spellings", "reader")
+_PAIRWISE = (
+    "Note: these are the items that each user would rate highest, however few people take them up. For the items that "
+    "a user will take up next, fit with `objective` top_n."
+)
+
+
+def keep_all_films_for_top_n(options: Options) -> None:
+    """The preset `movielens` keeps 100 films, as it always has. Lists of ten need the whole catalogue."""
+    if options.settings["model"]["init_args"].get("objective") == "top_n":
+        whole = read_config("movielens")
+        whole["data"]["init_args"]["max_items"] = None
+        options.replace_config(read_config("movielens"), whole)
 
 
 def add_options(group: Any) -> list[argparse.Action]:
@@ -44,6 +59,16 @@ def ranked_rows(
         print(line)
     if unknown:
         print(f"Note: the model does not rank {some(unknown, 4)}, so ratings of them are not used.")
+    top_n = model.hparams["objective"] == "top_n"
+    require(
+        not data.ratings.clicks or (top_n and model.hparams["min_rating"] is None),
+        f"{data.hparams['root']} has no ratings, and this model needs them. Name their column with --rating_column.",
+    )
+    if not top_n:
+        print(with_flags(_PAIRWISE))
+    elif model.weighs_recent_items and not data.ratings.read_times:
+        print("Note: the model weighs a user's recent items more, but these have no times. Add them for better lists.")
+    data.split_within_users(top_n)
     data.items = model.items
     rows = _rows(model, data, options.top or None, options.include_rated)
     return rows, [Path(data.hparams["root"]), data.ratings.path]
@@ -64,7 +89,6 @@ def _rows(
 ) -> Iterator[Sequence[object]]:
     yield ["user", "rank", "item", "title"]
     for batch in data.predict_dataloader():
-        orders, listed = model(batch["known"]).numpy(), batch["known"].isnan().numpy() | include_rated
-        for user, order, wanted in zip(batch["users"], orders, listed, strict=True):
-            for place, item in enumerate(order[wanted[order]][:top], start=1):
+        for user, items in zip(batch["users"], model.lists(batch, top, include_rated).tolist(), strict=True):
+            for place, item in enumerate((item for item in items if item >= 0), start=1):
                 yield [user, place, model.items[item], model.titles[item]]

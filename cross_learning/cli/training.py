@@ -17,6 +17,7 @@ from cross_learning.cli.flags import with_flags
 from cross_learning.cli.implied_preset import lay_tables_preset
 from cross_learning.cli.options import Options, Settings
 from cross_learning.cli.printing import EpochLines, describe_problems, describe_target, results_table
+from cross_learning.cli.ranking import keep_all_films_for_top_n
 from cross_learning.core.factories import instantiate
 from cross_learning.errors import TrainingError, require
 from cross_learning.files import write_json, write_text
@@ -57,6 +58,7 @@ def _open(command: str, args: Sequence[str]) -> tuple[Options, Path | None, dict
     options.parse(stored)
     if checkpoint is None:
         lay_tables_preset(options)
+        keep_all_films_for_top_n(options)
     options.print_if_asked()
     for section in ("model", "data") if checkpoint is not None else ():
         require(

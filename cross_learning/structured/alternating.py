@@ -25,7 +25,7 @@ class AlternatingRidge(ABC):
 
     def __init__(self, features: Tensor, lam: float, left: Tensor, right: Tensor) -> None:
         self.lam = lam
-        self.spectrum, self.eigenvectors = positive_eigenpairs(features.T @ features)
+        self.spectrum, self.eigenvectors = positive_eigenpairs((features.T @ features).double())
         self._balance(self.eigenvectors.T @ left, right)
 
     @abstractmethod
@@ -110,26 +110,26 @@ class MissingOutputs(AlternatingRidge):
     max_sweeps = 12
 
     def __init__(self, features: Tensor, codes: Codes, lam: float, left: Tensor, right: Tensor) -> None:
-        super().__init__(features, lam, left, right)
-        self.features, self.codes = features, codes
-        self.residual = codes.values - codes.sample(features @ left, right)
+        self.features, self.codes = features.to(codes.values), codes
+        super().__init__(self.features, lam, left, right)
+        self.residual = codes.values - codes.sample(self.features @ left.to(codes.values), right)
 
     def gain(self) -> float:
-        values = self.codes.values
-        return _dot(values - self.residual, values + self.residual) / 2 - self.lam * float(self.sigma.sum())
+        predicted = self.codes.values - self.residual
+        return float(predicted.mul_(self.codes.values + self.residual).sum()) / 2 - self.lam * float(self.sigma.sum())
 
     def sweep(self) -> None:
         embedded = self._move_sigma(self._embed(self.u))
         if len(self.sigma):
             root = self.sigma.sqrt()
-            right = self._move_right(embedded * root, self.v * root)
+            right = self._move_right(embedded * root.to(embedded), self.v * root)
             self._balance(self._move_left(self.u * root, right), right)
 
     def _negative_gradient(self) -> Tensor:
         return (self.codes.transposed_times(self.residual, self.features) @ self.eigenvectors).T
 
     def _embed(self, left: Tensor) -> Tensor:
-        return self.features @ (self.eigenvectors @ left)
+        return self.features @ (self.eigenvectors @ left).to(self.features)
 
     def _move_sigma(self, embedded: Tensor) -> Tensor:
         slope = (self.codes.transposed_times(self.residual, embedded) * self.v).sum(0) - self.lam
@@ -140,16 +140,17 @@ class MissingOutputs(AlternatingRidge):
         self.residual.sub_(change, alpha=length)
         sigma = self.sigma + length * step
         self._set_sigma(sigma)
-        return embedded[:, sigma > 0]
+        return embedded if (sigma > 0).all() else embedded[:, sigma > 0]
 
     def _move_right(self, embedded: Tensor, right: Tensor) -> Tensor:
         descent = self.codes.transposed_times(self.residual, embedded) - self.lam * right
-        values, vectors = torch.linalg.eigh(embedded.T @ embedded)
+        values, vectors = torch.linalg.eigh((embedded.T @ embedded).double())
         step = (descent @ vectors / (self.codes.observed_share[:, None] * values.clamp(min=0) + self.lam)) @ vectors.T
         return right + self._line_search(descent, step, self.codes.sample(embedded, step))
 
     def _move_left(self, left: Tensor, right: Tensor) -> Tensor:
-        descent = (self.codes.times(self.residual, right).T @ self.features @ self.eigenvectors).T - self.lam * left
+        toward = (self.codes.times(self.residual, right).T @ self.features).double()
+        descent = (toward @ self.eigenvectors).T - self.lam * left
         values, vectors = torch.linalg.eigh(right.T @ (self.codes.observed_share[:, None] * right))
         step = (descent @ vectors / (self.spectrum[:, None] * values.clamp(min=0) + self.lam)) @ vectors.T
         return left + self._line_search(descent, step, self.codes.sample(self._embed(step), right))

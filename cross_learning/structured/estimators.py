@@ -2,7 +2,7 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar, Literal, Self
 
@@ -14,16 +14,29 @@ from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from cross_learning.structured.arrays import as_matrix, as_numpy, check_choice, check_positive, require_memory
-from cross_learning.structured.kernels import Features, Gram, Inputs, center_gram_, check_gram, gaussian_kernel
+from cross_learning.structured.kernels import (
+    Features,
+    Gram,
+    Inputs,
+    SparseFeatures,
+    center_gram_,
+    check_gram,
+    gaussian_kernel,
+)
 from cross_learning.structured.losses import StructuredLoss, ZeroOneLoss
-from cross_learning.structured.outputs import Outputs
-from cross_learning.structured.path import GRID_POINTS, Fit, RidgePath, Solver, TraceNormPath, check_solver
+from cross_learning.structured.outputs import DENSE_SHARE, Outputs, PartialCodes
+from cross_learning.structured.path import GRID_POINTS, PATIENCE, Fit, RidgePath, Solver, TraceNormPath, check_solver
 from cross_learning.structured.predictor import Predictor
+from cross_learning.structured.sparse import SparseMatrix
+from cross_learning.structured.trace_norm import SMALL
 
 Kernel = Literal["linear", "gaussian", "precomputed"]
+Samples = Tensor | SparseMatrix
+Progress = Callable[[dict[str, float]], None]
 
-PATIENCE = 3  # the automatic path ends after this many values in a row that validate worse than the best
 VALIDATION_SHARE = 0.2
+SINGLE_PRECISION_TOL = 1e-5  # from this tolerance up, sparse products may be rounded to float32
+COSTLY_RANK = 40  # from here, each further point of a sparse path costs as much as all before it
 
 
 @dataclass(repr=False, eq=False)  # scikit-learn has its own repr, and needs estimators to be hashable
@@ -45,28 +58,28 @@ class SurrogateEstimator(BaseEstimator, ABC):
     @abstractmethod
     def _path(self, inputs: Inputs, outputs: Outputs) -> TraceNormPath | RidgePath: ...
 
-    def fit(self, X: Any, y: Any, validation: tuple[Any, Any] | None = None) -> Self:
+    def fit(self, X: Any, y: Any, validation: tuple[Any, Any] | None = None, progress: Progress | None = None) -> Self:
         """Fit, choosing the regularization by the loss on `validation` = (X, y).
 
         If there is a choice to make but no `validation`, a random fifth of the samples makes it, and the model is
-        then fitted again on all of them.
+        then fitted again on all of them. `progress` is called with each new entry of `path_`.
         """
         self.check_options()
         loss = copy.copy(self.loss or ZeroOneLoss())
         lams = None if self.regularization is None else np.unique(self.regularization).astype(float)[::-1].tolist()
-        X, y = _samples(X, y, loss, self.device or (X.device if isinstance(X, Tensor) else "cpu"))
-        if self.kernel == "precomputed":
+        X, y = _samples(X, y, loss, self.device or (X.device if isinstance(X, Samples) else "cpu"))
+        if self.kernel == "precomputed" and isinstance(X, Tensor):
             check_gram(X, "With kernel='precomputed', X")
         self.path_: list[dict[str, float]] = []
         if validation is not None:
             X_val, y_val = _samples(validation[0], validation[1], loss, X.device, "validation ")
             _check_width(X_val, X.shape[1], "validation X")
-            if y.ndim > 1 and y_val.shape[1:] != y.shape[1:]:
+            if len(y.shape) > 1 and y_val.shape[1:] != y.shape[1:]:
                 raise ValueError(f"validation y has shape {y_val.shape} and y {y.shape}: give both the same columns")
-            fit, predictor = self._select(X, y, X_val, y_val, loss, lams)
+            fit, predictor = self._select(X, y, X_val, y_val, loss, lams, progress)
         else:
             if lams is None or len(lams) > 1:
-                lams = [self._select(*self._hold_out(X, y), loss, lams)[0].lam]
+                lams = [self._select(*self._hold_out(X, y), loss, lams, progress)[0].lam]
             fit, predictor = next(self._fits(X, y, loss, lams))
         fit.warn()
         self.loss_, self.predictor_, self.n_features_in_ = loss, predictor, X.shape[1]
@@ -97,12 +110,19 @@ class SurrogateEstimator(BaseEstimator, ABC):
         return tags
 
     def _select(
-        self, X: Tensor, y: np.ndarray, X_val: Tensor, y_val: np.ndarray, loss: StructuredLoss, lams: list[float] | None
+        self,
+        X: Samples,
+        y: np.ndarray,
+        X_val: Samples,
+        y_val: np.ndarray,
+        loss: StructuredLoss,
+        lams: list[float] | None,
+        progress: Progress | None,
     ) -> tuple[Fit, Predictor]:
         """The fit with the least validation loss along the path."""
-        least = np.inf
+        least, X = np.inf, self._dense_if_faster(X)
         for fit, predictor in self._fits(X, y, loss, lams):
-            val_loss = _mean_loss(loss(predictor.predict(X_val, loss), y_val))
+            val_loss = _mean_loss(loss.evaluate(predictor, X_val, y_val))
             self.path_.append(
                 {
                     "regularization": fit.lam,
@@ -111,19 +131,26 @@ class SurrogateEstimator(BaseEstimator, ABC):
                     "certificate": fit.certificate,
                 }
             )
+            if progress is not None:
+                progress(self.path_[-1])
             if val_loss < least:
                 least, best = val_loss, (fit, predictor)
-            if lams is None and _path_can_stop([point["validation_loss"] for point in self.path_]):
+            costly = isinstance(X, SparseMatrix) and min(fit.left.shape) >= COSTLY_RANK
+            if lams is None and _path_can_stop([point["validation_loss"] for point in self.path_], costly):
                 break
         return best
 
     def _fits(
-        self, X: Tensor, y: np.ndarray, loss: StructuredLoss, lams: Sequence[float] | None
+        self, X: Samples, y: np.ndarray, loss: StructuredLoss, lams: Sequence[float] | None
     ) -> Iterator[tuple[Fit, Predictor]]:
+        X = self._dense_if_faster(X)
         inputs, mean, gamma = self._centered_inputs(X)
         surrogate = loss.encode(y, X.device)
-        path = self._path(inputs, surrogate.outputs)
-        anchors = X.clone() if self.kernel == "gaussian" else None
+        outputs = surrogate.outputs
+        if isinstance(inputs, SparseFeatures) and isinstance(outputs, PartialCodes) and self._rounds():
+            outputs = outputs.in_single_precision()
+        path = self._path(inputs, outputs)
+        anchors = X.clone() if self.kernel == "gaussian" and isinstance(X, Tensor) else None
         for lam in lams or path.grid():
             fit = path.solve(lam)
             left, right = fit.left, fit.right
@@ -134,7 +161,19 @@ class SurrogateEstimator(BaseEstimator, ABC):
             offset = surrogate.offset - (mean @ left if right is None else right @ (mean @ left))
             yield fit, Predictor(left, right, offset, anchors, gamma)
 
-    def _centered_inputs(self, X: Tensor) -> tuple[Inputs, Tensor, float]:
+    def _rounds(self) -> bool:
+        return self.tol >= SINGLE_PRECISION_TOL and getattr(self, "solver", None) != "descent"
+
+    def _dense_if_faster(self, X: Samples) -> Samples:
+        if isinstance(X, Tensor):
+            return X
+        sparse = self.kernel == "linear" and min(X.shape) > SMALL and len(X.values) <= DENSE_SHARE * len(X) * X.width
+        return X if sparse else X.dense()
+
+    def _centered_inputs(self, X: Samples) -> tuple[Inputs, Tensor, float]:
+        if isinstance(X, SparseMatrix):
+            inputs = SparseFeatures(X, torch.float32 if self._rounds() else torch.float64)
+            return inputs, inputs.mean, 0.0
         if self.kernel == "linear":
             what = f"A copy of {len(X):,} x {X.shape[1]:,} features"
             require_memory(2 * X.numel(), X.device, what, "fit on fewer samples or features")
@@ -153,7 +192,7 @@ class SurrogateEstimator(BaseEstimator, ABC):
             gram = gaussian_kernel(X, X, gamma)
         return Gram(gram), center_gram_(gram), gamma
 
-    def _hold_out(self, X: Tensor, y: np.ndarray) -> tuple[Tensor, np.ndarray, Tensor, np.ndarray]:
+    def _hold_out(self, X: Any, y: np.ndarray) -> tuple[Tensor, np.ndarray, Tensor, np.ndarray]:
         count = int(VALIDATION_SHARE * len(X))
         if not count:
             raise ValueError(f"{len(X)} samples are too few to hold some out: give `validation` or `regularization`")
@@ -233,11 +272,11 @@ class TraceNormEstimator(SurrogateEstimator):
         return TraceNormPath(inputs, outputs, self.rank, self.solver, self.tol, self.max_iter)
 
 
-def _path_can_stop(losses: list[float]) -> bool:
+def _path_can_stop(losses: list[float], costly: bool = False) -> bool:
     """Whether the automatic path can end, given its validation losses so far."""
     best = int(np.argmin(losses))
     # While the best is still the first, nearly constant model, a worse loss is noise rather than overfitting.
-    patience = PATIENCE if best else 2 * PATIENCE
+    patience = 1 if costly else PATIENCE if best else 2 * PATIENCE
     overfitting = len(losses) > patience and min(losses[-patience:]) > losses[best]
     plateau = len(losses) >= GRID_POINTS // 2 and len(losses) - best > 2 * PATIENCE
     return overfitting or plateau
@@ -245,14 +284,14 @@ def _path_can_stop(losses: list[float]) -> bool:
 
 def _samples(
     X: Any, y: Any, loss: StructuredLoss, device: str | torch.device, prefix: str = ""
-) -> tuple[Tensor, np.ndarray]:
-    X, y = as_matrix(X, f"{prefix}X", device), loss.check(y)
-    if y.ndim == 0 or len(X) != len(y):
+) -> tuple[Samples, np.ndarray]:
+    X, y = X if isinstance(X, SparseMatrix) else as_matrix(X, f"{prefix}X", device), loss.check(y)
+    if not y.shape or len(X) != len(y):
         raise ValueError(f"{prefix}X has {len(X)} rows but {prefix}y has shape {y.shape}: give one output per row")
     return X, y
 
 
-def _check_width(inputs: Tensor, width: int, name: str) -> None:
+def _check_width(inputs: Samples, width: int, name: str) -> None:
     if inputs.shape[1] != width:
         raise ValueError(f"{name} has {inputs.shape[1]} columns, but the training X has {width}: give the same ones")
 

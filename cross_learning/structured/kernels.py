@@ -9,6 +9,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from cross_learning.structured.sparse import SparseMatrix
+
 # An eigenvalue below this share of the trace is rounding error in float64.
 NEGLIGIBLE = 1e-12
 
@@ -42,6 +44,30 @@ class Features:
         _, singular, vectors = torch.linalg.svd(self.matrix, full_matrices=False)
         keep = singular**2 > NEGLIGIBLE * self.trace()
         return singular[keep] ** 2, vectors[keep].T
+
+
+class SparseFeatures(Features):
+    """Sparse features minus their mean, which is subtracted from each product so that they stay sparse.
+
+    `matrix` only tells their shape, type and device, so they are not for `Subspace.whole`. Products are rounded to
+    `dtype`.
+    """
+
+    def __init__(self, sparse: SparseMatrix, dtype: torch.dtype) -> None:
+        super().__init__(sparse.values.new_zeros(()).expand(sparse.shape))
+        self.sparse, self.mean = sparse.with_values(sparse.values.to(dtype)), sparse.column_sums(sparse.values) / len(sparse)
+
+    def trace(self) -> float:
+        return float(self.sparse.values.double().square().sum() - len(self.sparse) * self.mean.square().sum())
+
+    def embed(self, left: Tensor) -> Tensor:
+        return (self.sparse @ left).double().sub_(self.mean @ left)
+
+    def combine(self, weights: Tensor) -> Tensor:
+        return (self.sparse.T @ weights).double().addr_(self.mean, weights.sum(0).double(), alpha=-1)
+
+    def spectrum(self) -> tuple[Tensor, Tensor]:
+        return Features(self.sparse.dense().double().sub_(self.mean)).spectrum()
 
 
 @dataclass

@@ -46,6 +46,10 @@ class StructuredLoss(ABC):
     def __call__(self, predicted: Any, y: Any) -> np.ndarray:
         """Each sample's loss; NaN for a sample that cannot be scored."""
 
+    def evaluate(self, predictor: Any, inputs: Any, y: Any) -> np.ndarray:
+        """Each sample's loss under a fitted `Predictor`."""
+        return self(predictor.predict(inputs, self), y)
+
     def __repr__(self) -> str:
         return f"{type(self).__name__}()"
 

@@ -1,27 +1,35 @@
 """Ranking items for a user by low-rank structured prediction, behind Lightning's fit, test and predict."""
 
+import contextlib
 import dataclasses
 import math
+import sys
+import time
+from collections.abc import Iterator
 from typing import Any, Literal, cast
 
-import numpy as np
 import torch
 from lightning.pytorch import Callback, Trainer
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from tqdm import tqdm
 
 from cross_learning.errors import UsageError, require
-from cross_learning.structured import PairwiseLoss, RatingFeatures, RidgeEstimator, TraceNormEstimator
-from cross_learning.structured.arrays import check_choice
-from cross_learning.structured.estimators import SurrogateEstimator
+from cross_learning.structured.arrays import as_matrix, check_choice
+from cross_learning.structured.lists import best_items
+from cross_learning.structured.pairwise import PairwiseRanker
 from cross_learning.structured.path import Penalty, Solver
 from cross_learning.structured.predictor import Predictor
-from cross_learning.structured.ranking import Decoder, Tasks, has_gap
+from cross_learning.structured.ranker import Ranker, sparse_in
+from cross_learning.structured.ranking import Decoder, Tasks
+from cross_learning.structured.sparse import SparseMatrix
+from cross_learning.structured.top_n import TopNRanker
 from cross_learning.training.checkpoints import StoredModule
 from cross_learning.training.evaluation import Batch
 from cross_learning.training.leaks import refuse_seen
 
 Kernel = Literal["linear", "gaussian"]
+Objective = Literal["pairwise", "top_n"]
 
 
 class LowRankStructuredPrediction(StoredModule):
@@ -38,6 +46,9 @@ class LowRankStructuredPrediction(StoredModule):
         decoder: How pairs become an order.
         tol: Stop when the objective improves by less than this share of all that it has improved.
         max_iter: Limit on the solver's rounds or steps for each regularization.
+        objective: pairwise orders items by the ratings that a user would give them. top_n lists the items that a user
+            will take up or like, and needs no ratings.
+        min_rating: For top_n, the lowest rating that counts as liking an item. By default every rating does.
     """
 
     def __init__(
@@ -52,38 +63,58 @@ class LowRankStructuredPrediction(StoredModule):
         decoder: Decoder = "feedback_arc_set",
         tol: float = 1e-4,
         max_iter: int | None = None,
+        objective: Objective = "pairwise",
+        min_rating: float | None = None,
     ) -> None:
         super().__init__()
         check_choice("penalty", penalty, Penalty)
         check_choice("kernel", kernel, Kernel)
+        check_choice("objective", objective, Objective)
         if penalty == "ridge":
             require(rank is None and solver == "subspace", "Ridge has no rank or solver. Omit `rank` and `solver`.")
-        self._estimator(PairwiseLoss(tasks, decoder)).check_options()
+        self._ranker: Ranker = (TopNRanker if self._top_n else PairwiseRanker)(self.hparams)
         self.automatic_optimization = False
         self.items: list[str] = []
         """The columns of the ratings that `forward` takes, and what its indices refer to."""
         self.titles: list[str] = []
-        self._features, self._tasks = RatingFeatures(), tasks
-        self._predictor: Predictor | None = None
         self._seen_users: dict[str, Tensor] = {}
-        self._losses: list[np.ndarray] = []
+        self._started = time.monotonic()
+        self._figures: list[dict[str, Tensor]] = []
         # Lightning counts steps, and so decides when to save, only through an optimizer.
         self._step_counter = nn.Parameter(torch.zeros(()))
 
-    def _estimator(self, loss: PairwiseLoss) -> SurrogateEstimator:
-        options = {name: self.hparams[name] for name in ("kernel", "gamma", "regularization", "tol", "max_iter")}
-        if self.hparams["penalty"] == "ridge":
-            return RidgeEstimator(loss, device=self.device, **options)
-        options |= {name: self.hparams[name] for name in ("rank", "solver")}
-        return TraceNormEstimator(loss, device=self.device, **options)
+    @property
+    def _top_n(self) -> bool:
+        return self.hparams["objective"] == "top_n"
 
-    def forward(self, ratings: Tensor) -> Tensor:
-        """All item indices, best first, for each row of users x items ratings with NaN where there is none."""
-        require(self._predictor is not None, "The model is untrained. Fit it first, or give a checkpoint.")
-        assert self._predictor is not None
-        inputs = torch.as_tensor(self._features.transform(ratings), device=self.device)
-        order = self._predictor.to(self.device).predict(inputs, PairwiseLoss(self._tasks, self.hparams["decoder"]))
-        return torch.as_tensor(order, device=self.device)
+    @property
+    def weighs_recent_items(self) -> bool:
+        """Whether the times of a user's items change the list."""
+        return isinstance(self._ranker, TopNRanker) and self._ranker.half_life < math.inf
+
+    def forward(self, ratings: Tensor, times: Tensor | None = None) -> Tensor:
+        """All item indices, best first, for each row of users x items ratings with NaN where there is none.
+
+        A top_n model weighs recent items more if it is given their `times`, in a matrix of the same shape.
+        """
+        self._require_trained()
+        matrix = as_matrix(ratings, "ratings", self.device, missing=True)
+        require(matrix.shape[1] == len(self.items), f"Give {len(self.items)} columns of ratings, one for each item.")
+        known, when = SparseMatrix.from_ratings(matrix), None
+        if times is not None:
+            times = as_matrix(times, "times", self.device, missing=True)
+            require(times.shape == matrix.shape, "Give the times in a matrix of the same shape as the ratings.")
+            when = known.with_values(times[known.rows, known.columns].nan_to_num(-math.inf))
+        return best_items(self._ranker.scores(known, when), None)
+
+    def lists(self, batch: Batch, top: int | None, include_rated: bool) -> Tensor:
+        """The indices of the best items for a batch whose columns are `items`, and -1 where none is left."""
+        self._require_trained()
+        known, times = (sparse_in(batch, name, self.device) for name in ("known", "times"))
+        return best_items(self._ranker.scores(known, times), top, None if include_rated else known)
+
+    def _require_trained(self) -> None:
+        require(self._ranker.predictor is not None, "The model is untrained. Fit it first, or give a checkpoint.")
 
     def check_trainer(self, trainer: Trainer) -> None:
         """Refuse a Trainer that the solver cannot use."""
@@ -99,58 +130,88 @@ class LowRankStructuredPrediction(StoredModule):
         require(hasattr(self._data, "user_ids"), "This model ranks from ratings. Give it a RatingsDataModule as data.")
         return []
 
+    def setup(self, stage: str) -> None:
+        """Have the data split for the objective, and refuse a fit that is too large before its examples are made."""
+        data = self._data
+        if not hasattr(data, "fit_size"):
+            require(not self._top_n, "The objective top_n splits its own data. Give it a RatingsDataModule.")
+            return
+        data.split_within_users(self._top_n)
+        if stage != "fit":
+            return
+        require(
+            self._top_n or not data.ratings.clicks,
+            "The data has no ratings to order. Name their column with `rating_column`, or set `objective` top_n.",
+        )
+        require(
+            self.hparams["min_rating"] is None or not data.ratings.clicks,
+            "The data has no ratings. Name their column with `rating_column`, or omit `min_rating`.",
+        )
+        self._started, size = time.monotonic(), data.fit_size()
+        with self._memory_advice():
+            self._ranker.check_size(size, self.trainer.strategy.root_device)
+        examples = f"{size['examples']:,} {'users' if self._top_n else 'examples'}"
+        self._say(f"Fitting {examples} and {size['items']:,} items.")
+        if self._top_n:
+            self._say(f"Each user's {'latest' if data.ratings.read_times else 'randomly chosen'} items are held out.")
+
+    @contextlib.contextmanager
+    def _memory_advice(self) -> Iterator[None]:
+        try:
+            yield
+        except MemoryError as error:
+            cause = str(error).partition(":")[0] or "Memory ran out"
+            remedy = "`max_users`, `max_items` or `halvings`, or keep the default `penalty`, `kernel` and `tasks`"
+            raise UsageError(f"{cause}. Lower {'`max_users` or `max_items`' if self._top_n else remedy}.") from error
+
+    def _say(self, line: str) -> None:
+        """Print progress, unless the trainer shows none."""
+        callbacks = self.trainer.callbacks  # type: ignore[attr-defined]
+        if self.trainer.progress_bar_callback or any(getattr(each, "shows_progress", False) for each in callbacks):
+            tqdm.write(line)
+            sys.stdout.flush()
+
+    def _say_point(self, point: dict[str, float]) -> None:
+        figures = "".join(f"  {name} {value:.4g}" for name, value in point.items() if math.isfinite(value))
+        self._say(f"{time.monotonic() - self._started:4.0f} s{figures}")
+
     def configure_optimizers(self) -> Optimizer:
         return torch.optim.SGD([self._step_counter], lr=0.0)
 
     def training_step(self, batch: Batch, batch_idx: int) -> None:
-        try:
-            estimator = self._fit(batch)
-        except MemoryError as error:
-            cause = str(error).partition(":")[0] or "Memory ran out"
-            raise UsageError(
-                f"{cause}. Lower `max_users`, `max_items` or `halvings`, or keep the default `kernel` and `tasks`."
-            ) from error
-        self._predictor, self._tasks = estimator.predictor_, self.hparams["tasks"]
+        with self._memory_advice():
+            self._ranker.fit(batch, self.device, self._say_point)
         self.items, self.titles = list(self._data.items), list(self._data.titles)
         # Remember who must not be scored later. A fingerprint that two stages share by chance is not a leak.
         ids = {stage: self._data.user_ids(stage) for stage in ("train", "val", "test")}
-        for stage, before in (("val", ids["train"]), ("test", torch.cat([ids["train"], ids["val"]]))):
-            self._seen_users[stage] = before[~torch.isin(before, ids[stage])]
-        self._log_path(estimator)
+        before = torch.cat([ids["train"], ids["val"]])
+        self._seen_users["test"] = before[~torch.isin(before, ids["test"])]
+        if self._top_n:  # it was fitted on the validation items too, so they are only checked for being the same
+            self._seen_users["val"] = ids["val"].sum()
+        else:
+            self._seen_users["val"] = ids["train"][~torch.isin(ids["train"], ids["val"])]
+        self._log_path()
         cast(Optimizer, self.optimizers()).step()
         self.trainer.should_stop = True
 
-    def _fit(self, batch: Batch) -> SurrogateEstimator:
-        choosing = self.hparams["regularization"] is None or np.size(self.hparams["regularization"]) > 1
-        val = batch["validation"] if choosing else None
-        require(
-            val is not None or not choosing,
-            "There are no validation users to choose on. Raise `val_fraction`, or set `regularization`.",
-        )
-        for stage, examples in (("training", batch), ("validation", val)):
-            require(
-                examples is None or bool(has_gap(examples["held_out"]).any()),
-                f"No {stage} user has two different ratings in a half of theirs, so there is no order to learn from. "
-                "Give users with 3 or more ratings that are not all alike.",
-            )
-        transform = self._features.fit(batch["ratings"]).transform
-        loss = PairwiseLoss(self.hparams["tasks"], self.hparams["decoder"], self._features.popularity_)
-        validation = None if val is None else (transform(val["known"]), val["held_out"])
-        return self._estimator(loss).fit(transform(batch["known"]), batch["held_out"], validation)
-
-    def _log_path(self, estimator: SurrogateEstimator) -> None:
-        chosen = {name: getattr(estimator, f"{name}_") for name in ("regularization", "rank", "certificate")}
+    def _log_path(self) -> None:
+        chosen = self._ranker.chosen
         self.log_dict({name: float(value) for name, value in chosen.items() if math.isfinite(value)}, logger=False)
         for logger in self.loggers:
             logger.log_hyperparams(dict(self.hparams))
-            for step, point in enumerate(estimator.path_ or [chosen]):
+            for step, point in enumerate(self._ranker.path or [chosen]):
                 logger.log_metrics({f"path/{k}": v for k, v in point.items() if math.isfinite(v)}, step=step)
 
     def _start_scoring(self, stage: str) -> None:
-        self._losses = []
-        if self._predictor is None or self.trainer.state.fn == "fit":
+        self._figures = []
+        if self.trainer.state.fn == "fit":
             return
-        refuse_seen(self._data.user_ids(stage), self._seen_users[stage], f"{stage} users were used to fit this model")
+        self._require_trained()
+        ids, seen = self._data.user_ids(stage), self._seen_users[stage]
+        if self._top_n and stage == "val":
+            require(ids.sum() == seen, "The validation items are not those of the fit. Restore the data, or fit again.")
+        else:
+            refuse_seen(ids, seen, f"{stage} {'items' if self._top_n else 'users'} were used to fit this model")
         require(
             self._data.items == self.items,
             "The data's items are not those that this model ranks. Use the original ratings and data options, or fit "
@@ -158,27 +219,30 @@ class LowRankStructuredPrediction(StoredModule):
         )
 
     def _score(self, batch: Batch) -> None:
-        personal = self(batch["known"])
-        popular = np.tile(np.argsort(-self._features.popularity_, kind="stable"), (len(personal), 1))
-        self._losses.append(np.stack([PairwiseLoss()(order, batch["held_out"]) for order in (personal, popular)]))
+        matrices = (sparse_in(batch, name, self.device) for name in ("known", "times", "held_out"))
+        self._figures.append(self._ranker.metrics(*matrices))
 
     def _finish_scoring(self, stage: str) -> None:
-        losses = np.concatenate([np.empty((2, 0)), *self._losses], axis=1)
-        losses = losses[:, ~np.isnan(losses[0])]
+        means: dict[str, float] = {}
+        if stage == "val" and isinstance(self._ranker, TopNRanker):
+            means = self._ranker.validated
+        elif self._figures:
+            figures = {name: torch.cat([batch[name] for batch in self._figures]) for name in self._figures[0]}
+            if users := int((~next(iter(figures.values())).isnan()).sum()):
+                means = {name: float(values.nanmean()) for name, values in figures.items()} | {"users": users}
+        lacking = "a held-out item that counts" if self._top_n else "two different held-out ratings"
         require(
-            losses.size > 0 or self.trainer.state.fn == "fit",
-            f"No {stage} user has two different held-out ratings, so none can be scored. Give more ratings.",
+            means or self.trainer.state.fn == "fit",
+            f"No {stage} user has {lacking}, so none can be scored. Give more ratings.",
         )
-        if losses.size:
-            self.log(f"{stage}/pairwise_loss", float(losses[0].mean()), prog_bar=True)
-            self.log(f"{stage}/pairwise_loss_popularity", float(losses[1].mean()))
-            self.log(f"{stage}/users", float(losses.shape[1]))
+        for place, (name, value) in enumerate(means.items()):
+            self.log(f"{stage}/{name}", float(value), prog_bar=not place)
 
     def on_validation_start(self) -> None:
         self._start_scoring("val")
 
     def validation_step(self, batch: Batch, batch_idx: int) -> None:
-        if not self.trainer.sanity_checking:
+        if not self.trainer.sanity_checking and not self._top_n:
             self._score(batch)
 
     def on_validation_epoch_end(self) -> None:
@@ -196,25 +260,22 @@ class LowRankStructuredPrediction(StoredModule):
     def predict_step(self, batch: Batch, batch_idx: int) -> Batch:
         """The users' names, and each one's `order` of indices into `items`."""
         place = {item: column for column, item in enumerate(self._data.items)}
-        known = nn.functional.pad(batch["known"], (0, 1), value=math.nan)
-        return {"users": batch["users"], "order": self(known[:, [place.get(item, -1) for item in self.items]])}
+        columns = [place.get(item, -1) for item in self.items]
+        matrices = [batch["known"], *([batch["times"].nan_to_num(math.nan)] if "sparse_times" in batch else [])]
+        aligned = (nn.functional.pad(matrix, (0, 1), value=math.nan)[:, columns] for matrix in matrices)
+        return {"users": batch["users"], "order": self(*aligned)}
 
     def get_extra_state(self) -> dict[str, Any]:
-        if self._predictor is None:
+        if self._ranker.predictor is None:
             return {}
-        return {
-            "predictor": dataclasses.asdict(self._predictor),
-            "tasks": self._tasks,
-            "items": self.items,
-            "titles": self.titles,
-            "popularity": torch.tensor(self._features.popularity_),
-            "scale": self._features.scale_,
-            "seen_users": self._seen_users,
-        }
+        shared = {"items": self.items, "titles": self.titles, "seen_users": self._seen_users}
+        return {"predictor": dataclasses.asdict(self._ranker.predictor), **shared, **self._ranker.state()}
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
         if state:
-            self._predictor, self._tasks = Predictor(**state["predictor"]), state["tasks"]
+            fitted = "top_n" if "half_life" in state else "pairwise"
+            require(fitted == self.hparams["objective"], f"The checkpoint was fitted for {fitted}. Omit `objective`.")
+            self._ranker.predictor = Predictor(**state["predictor"])
+            self._ranker.load(state)
             self.items, self.titles = state["items"], state["titles"]
-            self._features.popularity_, self._features.scale_ = state["popularity"].cpu().numpy(), state["scale"]
             self._seen_users = {stage: ids.cpu() for stage, ids in state["seen_users"].items()}

@@ -4,7 +4,7 @@ The *right factor* of W = A B' is B itself for explicit codes Y. Where only K_t 
 B_t = Y_t' N_t, stacked over the tasks.
 """
 
-import warnings
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from cross_learning.structured.kernels import Gram, Subspace
+from cross_learning.structured.sparse import offsets_of, product, row_sums, sampled_product
 
 # Above this share of observed entries, a dense matrix product is faster than a sparse one.
 DENSE_SHARE = 0.1
@@ -69,43 +70,50 @@ class PartialCodes(Codes):
         self._row_counts = torch.bincount(rows, minlength=shape[0])
         column_counts = torch.bincount(columns, minlength=shape[1])
         self.observed_share = column_counts.to(values) / shape[0]
-        self.values = self._contrast(values)
+        self._offsets = offsets_of(self._row_counts)
+        self.values = self._contrast(values.clone())
         self._dense = len(values) > DENSE_SHARE * shape[0] * shape[1]
         if self._dense:
             self._flat = rows * shape[1] + columns
             self._scattered = values.new_zeros(shape)
         else:
             self._by_column = columns.argsort(stable=True)
-            self._layout = (_offsets(self._row_counts), columns, shape)
-            self._transposed_layout = (_offsets(column_counts), rows[self._by_column], (shape[1], shape[0]))
+            self._transposed_layout = (offsets_of(column_counts), rows[self._by_column])
+
+    def in_single_precision(self) -> "PartialCodes":
+        """Sparse codes whose products are rounded to float32, which makes them about four times as fast.
+
+        Whatever has a row for each sample is then float32 too, and factors stay float64.
+        """
+        rounded = copy.copy(self)
+        rounded.values = self.values if self._dense else self.values.float()
+        return rounded
 
     def sample(self, embedded: Tensor, right: Tensor) -> Tensor:
         if self._dense:
             return self._contrast((embedded @ right.T).view(-1).index_select(0, self._flat))
-        pattern = _sparse(torch.zeros_like(self.values), *self._layout)
-        if right.shape[1] == 0:
-            return pattern.values()
-        return self._contrast(torch.sparse.sampled_addmm(pattern, embedded.contiguous(), right.contiguous().T).values())
+        return self._contrast(sampled_product(embedded.to(self.values), right.to(self.values), self._offsets, self.columns))
 
     def times(self, values: Tensor, right: Tensor) -> Tensor:
         if self._dense:
             return self._scatter(values) @ right
-        return _sparse(values, *self._layout) @ right.contiguous()
+        return product(values, self._offsets, self.columns, right)
 
     def transposed_times(self, values: Tensor, embedded: Tensor) -> Tensor:
         if self._dense:
             return self._scatter(values).T @ embedded
-        return _sparse(values[self._by_column], *self._transposed_layout) @ embedded.contiguous()
+        return product(values.index_select(0, self._by_column), *self._transposed_layout, embedded).double()
 
     def _scatter(self, values: Tensor) -> Tensor:
         self._scattered.view(-1).scatter_(0, self._flat, values)
         return self._scattered
 
     def _contrast(self, values: Tensor) -> Tensor:
+        """In place."""
         if not self.contrasts:
             return values
-        sums = values.new_zeros(self.shape[0]).scatter_add_(0, self.rows, values)
-        return values - (sums / self._row_counts.clamp(min=1)).index_select(0, self.rows)
+        means = row_sums(values, self._offsets) / self._row_counts.clamp(min=1)
+        return values.sub_(means.index_select(0, self.rows))
 
 
 def codes_of(matrix: Tensor, contrasts: bool = False) -> Codes:
@@ -203,13 +211,3 @@ class OutputSubspace:
             return right
         parts = right.split([space.basis.shape[1] for space in self._spaces])
         return torch.cat([space.basis @ part for space, part in zip(self._spaces, parts, strict=True)])
-
-
-def _offsets(counts: Tensor) -> Tensor:
-    return torch.nn.functional.pad(counts.cumsum(0), (1, 0))
-
-
-def _sparse(values: Tensor, offsets: Tensor, indices: Tensor, shape: tuple[int, int]) -> Tensor:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
-        return torch.sparse_csr_tensor(offsets, indices, values, shape, check_invariants=False)

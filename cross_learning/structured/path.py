@@ -25,6 +25,7 @@ Solver = Literal["subspace", "descent"]
 
 GRID_POINTS = 40
 GRID_RATIO = 10 ** (-4 / 19)  # 20 points span four decades, which is enough for features of like scale
+PATIENCE = 3  # an automatic path ends after this many values in a row that validate worse than the best
 MAX_ITER = {"subspace": 500, "descent": 50_000, "ridge": 500}
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from cross_learning.structured.kernels import gaussian_kernel
 from cross_learning.structured.losses import StructuredLoss
+from cross_learning.structured.sparse import SparseMatrix
 
 CHUNK = 2**22  # numbers in the widest intermediate, so that memory does not grow with the number of inputs
 
@@ -30,12 +31,20 @@ class Predictor:
         right, anchors = (None if matrix is None else matrix.to(device) for matrix in (self.right, self.anchors))
         return Predictor(self.left.to(device), right, self.offset.to(device), anchors, self.gamma)
 
-    def scores(self, inputs: Tensor) -> Iterator[Tensor]:
+    def scores(self, inputs: Tensor | SparseMatrix) -> Iterator[Tensor]:
         """The estimated codes, some rows at a time."""
         for chunk in inputs.split(max(1, CHUNK // max(len(self.left), len(self.offset)))):
-            design = chunk if self.anchors is None else gaussian_kernel(chunk, self.anchors, self.gamma)
-            embedded = design @ self.left
-            yield (embedded if self.right is None else embedded @ self.right.T) + self.offset
+            if self.anchors is not None:
+                chunk = gaussian_kernel(chunk if isinstance(chunk, Tensor) else chunk.dense(), self.anchors, self.gamma)
+            embedded = chunk @ self.left
+            yield (embedded if self.right is None else embedded @ self.right.T).add_(self.offset)
 
-    def predict(self, inputs: Tensor, loss: StructuredLoss) -> np.ndarray:
+    def scores_at(self, inputs: Tensor | SparseMatrix, cells: SparseMatrix) -> Tensor:
+        """The estimated codes in the stored places of `cells`."""
+        if self.anchors is None and self.right is not None:
+            return cells.sample(inputs @ self.left, self.right) + self.offset[cells.columns]
+        blocks = cells.split(max(1, CHUNK // max(len(self.left), len(self.offset))))
+        return torch.cat([scores[at.rows, at.columns] for scores, at in zip(self.scores(inputs), blocks, strict=True)])
+
+    def predict(self, inputs: Tensor | SparseMatrix, loss: StructuredLoss) -> np.ndarray:
         return np.concatenate([loss.decode(scores) for scores in self.scores(inputs)])

@@ -12,6 +12,7 @@ from cross_learning.structured.arrays import as_matrix, as_numpy, check_choice, 
 from cross_learning.structured.feedback_arc_set import best_order
 from cross_learning.structured.losses import StructuredLoss, Surrogate
 from cross_learning.structured.outputs import Codes, PartialCodes, codes_of
+from cross_learning.structured.sparse import SparseMatrix, side_by_side
 
 Tasks = Literal["items", "pairs"]
 Decoder = Literal["feedback_arc_set", "row_sums"]
@@ -42,11 +43,11 @@ class PairwiseLoss(StructuredLoss):
     def __repr__(self) -> str:
         return f"PairwiseLoss(tasks={self.tasks!r}, decoder={self.decoder!r})"
 
-    def check(self, y: Any) -> np.ndarray:
-        return as_numpy(as_matrix(y, "y", missing=True))
+    def check(self, y: Any) -> Any:
+        return y if isinstance(y, SparseMatrix) else as_numpy(as_matrix(y, "y", missing=True))
 
     def encode(self, y: np.ndarray, device: torch.device) -> Surrogate:
-        ratings = torch.as_tensor(y, device=device)
+        ratings = _sparse_ratings(y, "y", device)
         _require_gap(ratings, "y")
         if self.popularity is None:
             effects = item_effects(ratings)
@@ -54,10 +55,11 @@ class PairwiseLoss(StructuredLoss):
             effects = as_matrix(as_numpy(self.popularity).reshape(1, -1), "popularity", device)[0]
             if len(effects) != ratings.shape[1]:
                 raise ValueError(f"`popularity` has {len(effects)} scores: give {ratings.shape[1]}, one for each item")
+        departures = ratings.with_values(ratings.values - effects[ratings.columns])
         if self.tasks == "items":
-            return Surrogate(codes_of(ratings - effects, contrasts=True), effects)
+            return Surrogate(_item_codes(departures), effects)
         first, second = torch.triu_indices(len(effects), len(effects), 1, device=device)
-        return Surrogate(_pair_codes(ratings - effects, first, second), effects[first] - effects[second])
+        return Surrogate(_pair_codes(departures.dense(torch.nan), first, second), effects[first] - effects[second])
 
     def decode(self, scores: Tensor) -> np.ndarray:
         if self.tasks == "items":
@@ -75,9 +77,14 @@ class PairwiseLoss(StructuredLoss):
         ratings, order = as_matrix(y, "y", missing=True), torch.as_tensor(as_numpy(predicted).copy())
         if order.shape != ratings.shape or (order.sort(1).values != torch.arange(ratings.shape[1])).any():
             raise ValueError(f"Each prediction must list the indices of all {ratings.shape[1]} items, best first")
-        achieved = _signed_gaps(ratings.gather(1, order.long()))
-        possible = _signed_gaps(ratings.sort(dim=1, descending=True).values)
-        return as_numpy(torch.where(has_gap(ratings), (1 - achieved / possible) / 2, torch.nan))
+        rated = SparseMatrix.from_ratings(ratings)
+        return as_numpy(losses_of_scores(-order.argsort(1)[rated.rows, rated.columns], rated))
+
+    def evaluate(self, predictor: Any, inputs: Any, y: Any) -> np.ndarray:
+        ratings = _sparse_ratings(y, "y", inputs.device)
+        if self.tasks == "pairs":
+            return super().evaluate(predictor, inputs, ratings.dense(torch.nan))
+        return as_numpy(losses_of_scores(predictor.scores_at(inputs, ratings), ratings))
 
 
 class RatingFeatures(TransformerMixin, BaseEstimator):
@@ -92,63 +99,80 @@ class RatingFeatures(TransformerMixin, BaseEstimator):
     """
 
     def fit(self, X: Any, y: Any = None) -> Self:
-        ratings = as_matrix(X, "X", missing=True)
+        ratings = _sparse_ratings(X, "X")
         _require_gap(ratings, "X")
         effects = item_effects(ratings)
-        level = (ratings - effects).nanmean()
-        self.popularity_ = as_numpy(level + effects)
-        self.scale_ = float((ratings - effects - level).square().nanmean().sqrt()) or 1.0
+        departures = ratings.values - effects[ratings.columns]
+        self.popularity_ = as_numpy(departures.mean() + effects)
+        self.scale_ = float(departures.std(correction=0)) or 1.0
         return self
 
     def transform(self, X: Any) -> np.ndarray:
         check_is_fitted(self)
-        ratings = as_matrix(X, "X", missing=True)
-        if ratings.shape[1] != len(self.popularity_):
-            raise ValueError(f"X has {ratings.shape[1]} columns: give {len(self.popularity_)}, one for each item")
-        expected, rated = ratings.new_tensor(self.popularity_), ~ratings.isnan()
-        count = rated.sum(1, keepdim=True).to(ratings)
-        departures = (ratings - expected).nan_to_num() / self.scale_
+        return as_numpy(self.sparse_transform(_sparse_ratings(X, "X")).dense())
+
+    def sparse_transform(self, ratings: SparseMatrix) -> SparseMatrix:
+        if ratings.width != len(self.popularity_):
+            raise ValueError(f"X has {ratings.width} columns: give {len(self.popularity_)}, one for each item")
+        expected, rows, count = ratings.values.new_tensor(self.popularity_), ratings.rows, ratings.counts.double()
+        departures = (ratings.values - expected[ratings.columns]) / self.scale_
         # The small constants are pseudo-counts, which keep a user with few ratings near the average.
-        generosity = departures.sum(1, keepdim=True) / (count + 1)
-        departures = (departures - generosity) * rated
-        spread = ((departures.square().sum(1, keepdim=True) + 2) / (count + 2)).sqrt()
-        popularity = (expected - expected.mean()) / (float(expected.std()) or 1.0)
-        popularity = popularity - (popularity * rated).sum(1, keepdim=True) / count.clamp(min=1)
+        generosity = ratings.row_sums(departures) / (count + 1)
+        departures = departures - generosity[rows]
+        spread = ((ratings.row_sums(departures.square()) + 2) / (count + 2)).sqrt()
+        popularity = ((expected - expected.mean()) / (float(expected.std()) or 1.0))[ratings.columns]
+        popularity = popularity - (ratings.row_sums(popularity) / count.clamp(min=1))[rows]
         damping = (count + 3).rsqrt()
-        conformity = (departures * popularity).sum(1, keepdim=True) * damping
-        traits = torch.cat([generosity, spread, conformity], dim=1)
-        return as_numpy(torch.cat([departures * damping, 0.5 * damping * rated, 0.3 * traits], dim=1))
+        conformity = ratings.row_sums(departures * popularity) * damping
+        traits = SparseMatrix.from_ratings(0.3 * torch.stack([generosity, spread, conformity], dim=1))
+        return side_by_side([*map(ratings.with_values, (departures * damping[rows], 0.5 * damping[rows])), traits])
 
 
-def item_effects(ratings: Tensor) -> Tensor:
+def item_effects(ratings: SparseMatrix) -> Tensor:
     """Each item's popularity: its mean rating, once the generosity of the users who rated it is taken out."""
-    rated = (~ratings.isnan()).to(ratings)
-    filled, per_user = ratings.nan_to_num(), rated.sum(1).clamp(min=1)
-    counts = rated.sum(0) + PRIOR_RATINGS
-    user_sums, item_sums = filled.sum(1), filled.sum(0)
+    rated, per_user = ratings.with_values(torch.ones_like(ratings.values)), ratings.counts.clamp(min=1)
+    counts = rated.column_sums(rated.values) + PRIOR_RATINGS
+    user_sums, item_sums = ratings.row_sums(ratings.values), ratings.column_sums(ratings.values)
     effects = torch.zeros_like(counts)
     for _ in range(30):
         generosity = (user_sums - rated @ effects) / per_user
-        effects = (item_sums - generosity @ rated) / counts
+        effects = (item_sums - rated.T @ generosity) / counts
         effects -= effects.mean()
     return effects
 
 
-def has_gap(ratings: Tensor) -> Tensor:
+def has_gap(ratings: SparseMatrix) -> Tensor:
     """Whether each row holds two different ratings, and so can be ordered wrongly."""
-    return ratings.nan_to_num(-torch.inf).amax(1) > ratings.nan_to_num(torch.inf).amin(1)
+    return ratings.row_sums((ratings.values != ratings.values[ratings.offsets[ratings.rows]]).double()) > 0
 
 
-def _require_gap(ratings: Tensor, name: str) -> None:
+def losses_of_scores(scores: Tensor, ratings: SparseMatrix) -> Tensor:
+    """Each user's pairwise loss, given a score for each rating. NaN for a user without a gap."""
+    achieved, possible = (_signed_gaps(ratings, ratings.places(keys)) for keys in (scores, ratings.values))
+    return torch.where(has_gap(ratings), (1 - achieved / possible) / 2, torch.nan)
+
+
+def _signed_gaps(ratings: SparseMatrix, places: Tensor) -> Tensor:
+    """The sum of r_i - r_j over all rated i before j: each rating counts for those after it, against those before."""
+    centred = ratings.values - (ratings.row_sums(ratings.values) / ratings.counts)[ratings.rows]
+    return ratings.row_sums(centred * (ratings.counts[ratings.rows] - 1 - 2 * places))
+
+
+def _sparse_ratings(ratings: Any, name: str, device: torch.device | str = "cpu") -> SparseMatrix:
+    if isinstance(ratings, SparseMatrix):
+        return ratings
+    return SparseMatrix.from_ratings(as_matrix(ratings, name, device, missing=True))
+
+
+def _require_gap(ratings: SparseMatrix, name: str) -> None:
     if not has_gap(ratings).any():
         raise ValueError(f"No row of {name} holds two different ratings, so there is no order to learn: add ratings")
 
 
-def _signed_gaps(ratings: Tensor) -> Tensor:
-    """The sum of r_i - r_j over all rated i before j: each rating counts for those after it, against those before."""
-    rated = ~ratings.isnan()
-    weights = rated.sum(1, keepdim=True) + 1 - 2 * rated.cumsum(1)
-    return ((ratings - ratings.nanmean(1, keepdim=True)) * weights).nansum(1)
+def _item_codes(ratings: SparseMatrix) -> Codes:
+    if len(ratings.values) == len(ratings) * ratings.width:
+        return codes_of(ratings.dense(), contrasts=True)
+    return PartialCodes(ratings.rows, ratings.columns, ratings.values, ratings.shape, contrasts=True)
 
 
 def _pair_codes(ratings: Tensor, first: Tensor, second: Tensor) -> Codes:

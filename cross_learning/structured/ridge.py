@@ -15,7 +15,7 @@ class RidgeSolver:
 
     def __init__(self, inputs: Inputs, codes: Codes) -> None:
         self.spectrum, self.basis = inputs.spectrum()
-        self.features, self.codes = inputs.embed(self.basis), codes
+        self.features, self.codes = inputs.embed(self.basis).to(codes.values), codes
         self.correlation = codes.transposed_times(codes.values, self.features)
         self.weights = torch.zeros_like(self.correlation)
 

@@ -123,7 +123,7 @@ def gradient_norm(inputs: Inputs, outputs: Outputs, solution: Solution) -> float
         image = space.extend(inputs.combine(block))
         if not image.shape[1]:
             break
-        block = outputs.error_gram_times(embedded, solution.right, image)
+        block = outputs.error_gram_times(embedded, solution.right, image).to(image)
         products = torch.cat([products, block], dim=1)
         previous, top = top, float(torch.linalg.eigvalsh(space.image.T @ products)[-1])
         if top - previous <= 1e-7 * top:

@@ -9,9 +9,8 @@ from typing import Literal
 import numpy as np
 
 from datamodules.errors import DataError, some
-from datamodules.rating_headings import DEFAULTS
 from datamodules.ratings.ratings import Ratings as Ratings
-from datamodules.ratings.triples import from_triples, read_triples, titles_in
+from datamodules.ratings.triples import Headings, from_triples, read_triples, titles_in
 from datamodules.tables import workbooks
 from datamodules.tables.headless import read_headless
 from datamodules.tables.numbers import is_number
@@ -57,21 +56,22 @@ def find_ratings(root: Path) -> Path:
 def read_ratings(
     path: Path,
     format: Format | None = None,
-    columns: Sequence[str] = DEFAULTS,
+    columns: Sequence[str | None] = (),
     rules: Rules | None = None,
     encoding: str | None = None,
 ) -> Ratings:
-    """Read one file. `columns` are the headings of a plain table."""
+    """Read one file. `columns` are the headings of a plain table: user, item, rating and time."""
     format, rules = format or _detect_format(path, encoding), rules or Rules()
+    headings = Headings._make([*columns, *Headings()[len(columns) :]])
     if format == "csv":
-        ratings = read_triples(path, columns, rules, encoding)
+        ratings = read_triples(path, headings, rules, encoding)
     elif format in _READERS:
         ratings = _READERS[format](path, rules, encoding)
     else:
         raise DataError(f"`format` is {format!r}. Give one of {some(['csv', *_READERS])}.")
     if not len(ratings.values):
         raise DataError(f"{path} holds no rating. Check the export.")
-    return ratings
+    return ratings if headings.time else replace(ratings, read_times=None)
 
 
 def _detect_format(path: Path, encoding: str | None) -> Format:
@@ -93,7 +93,7 @@ def _movielens(path: Path, rules: Rules, encoding: str | None) -> Ratings:
     table = _table(path, rules, encoding, columns)
     _checked(table, slice(2), lambda ids: (ids >= 0) & (ids % 1 == 0), "a whole number")
     _checked(table, slice(2, 3), lambda stars: (stars >= 1) & (stars <= 5), "from 1 to 5")
-    return replace(from_triples(table, columns), titles=titles_in(path.with_name("u.item"), "|"))
+    return replace(from_triples(table, Headings()), titles=titles_in(path.with_name("u.item"), "|"))
 
 
 def _jester(path: Path, rules: Rules, encoding: str | None) -> Ratings:
@@ -112,7 +112,15 @@ def _jester(path: Path, rules: Rules, encoding: str | None) -> Ratings:
 def _sushi_scores(path: Path, rules: Rules, encoding: str | None) -> Ratings:
     table = _table(path, rules, encoding)
     matrix = _checked(table, slice(None), lambda r: np.isin(r, range(-1, 5)), "from 0 to 4, or -1 for unrated")
-    return _from_matrix(path, matrix, unrated=-1, first_item=0, titles=titles_in(path.with_name("sushi3.idata"), "\t"))
+    titles = titles_in(path.with_name("sushi3.idata"), "\t")
+    ratings = _from_matrix(path, matrix, unrated=-1, first_item=0, titles=titles)
+    # The owner's current file has a mean of 2.7, and so the inverted one has 1.3.
+    if matrix.shape[1] == 100 and len(ratings.values) >= 1000 and (mean := ratings.values.mean()) < 2:
+        ratings.notes.append(
+            f"The mean score is only {mean:.1f}. In SUSHI files from before 29 December 2015, 0 is the best score, "
+            "and the lists would put the least liked first. Download the file again from kamishima.net/sushi."
+        )
+    return ratings
 
 
 def _sushi_orders(path: Path, rules: Rules, encoding: str | None) -> Ratings:

@@ -1,10 +1,12 @@
-"""Ratings with a user, an item and a rating in each row."""
+"""Tables with a user and an item in each row, and perhaps a rating and a time."""
 
+import functools
 import itertools
 import unicodedata
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -25,51 +27,84 @@ from datamodules.tables.text import read_text
 from datamodules.tables.wild import note_markers
 
 
-def read_triples(path: Path, columns: Sequence[str], rules: Rules, encoding: str | None) -> Ratings:
+class Headings(NamedTuple):
+    """A table's columns. Without a `rating` its rows are clicks, and without a `time` they have no order."""
+
+    user: str = "user"
+    item: str = "item"
+    rating: str | None = "rating"
+    time: str | None = "time"
+
+
+def read_triples(path: Path, headings: Headings, rules: Rules, encoding: str | None) -> Ratings:
     """Read a table with the given headings. The default ones may be spelt as they usually are, or be left out."""
     try:
-        table = read_table(path, columns, encoding)
+        table = read_table(path, _required(headings), encoding)
     except NoHeader as error:
-        found = [
-            (name == role and usual_heading(role, error.nearest)) or name
-            for name, role in zip(columns, DEFAULTS, strict=True)
-        ]
-        if found != list(columns):
-            table, columns = read_table(path, found, encoding), found
-        elif tuple(columns) == DEFAULTS and _is_rating(error.nearest):
-            table = read_headless(path, encoding, _is_rating, [*DEFAULTS, "time"], fewest=3)
-        else:
-            raise
-        named = "The file has no header, so its first three columns" if found == list(DEFAULTS) else some(found)
-        table.notes.append(f"{named} are read as user, item and rating.")
+        table, headings = _read_under_usual_headings(path, headings, encoding, error)
     table.rules = rules
-    note_markers(table, columns[2], table.numbers(columns[2], allow_missing=True))
-    ratings = from_triples(table, columns)
+    if headings.rating:
+        note_markers(table, headings.rating, table.numbers(headings.rating, allow_missing=True))
+    ratings = from_triples(table, headings)
     if title := usual_heading("title", table.columns):
-        ratings.titles = dict(zip(table.text(columns[1]), table.text(title, allow_empty=True), strict=True))
+        ratings.titles = dict(zip(table.text(headings.item), table.text(title, allow_empty=True), strict=True))
     ratings.titles = ratings.titles or titles_beside(path)
     return ratings
 
 
-def _is_rating(cells: Sequence[str]) -> bool:
-    if len(cells) == 1:
-        cells = cells[0].split("::" if "::" in cells[0] else None)
-    cells = [cell.strip() for cell in cells if cell.strip()]
+def _required(headings: Headings) -> list[str]:
+    return [name for name in (*headings[:3], headings.time != "time" and headings.time) if name]
+
+
+def _read_under_usual_headings(
+    path: Path, headings: Headings, encoding: str | None, error: NoHeader
+) -> tuple[Table, Headings]:
+    usual = {role: usual_heading(role, error.nearest) for role in DEFAULTS if getattr(headings, role) == role}
+    found = Headings(*(usual.get(role) or headings[i] or role for i, role in enumerate(DEFAULTS[:2])))
+    found = found._replace(rating=usual.get("rating", headings.rating), time=headings.time)
+    cells = _cells(error.nearest)
+    if not any(usual.values()) and set(_required(headings)) <= set(DEFAULTS) and _is_row(cells, headings):
+        found = headings if len(cells) > 2 else headings._replace(rating=None)
+        names = _required(found)
+        table = read_headless(path, encoding, lambda row: _is_row(_cells(row), found), [*names, "time"], len(names))
+        named = f"The file has no header, so its first {'three' if found.rating else 'two'} columns"
+    elif found != headings and (found.rating or set(map(name_key, found[:2])) <= set(map(name_key, error.nearest))):
+        table, named = read_table(path, _required(found), encoding), some(list(filter(None, found[:3])))
+    else:
+        raise error
+    if found.rating:
+        table.notes.append(f"{named} are read as user, item and rating.")
+    else:
+        unrated = ", and each row as a click. If a column holds ratings, name it with `rating_column`"
+        table.notes.append(f"{named} are read as user and item{unrated if headings.rating else ''}.")
+    return table, found
+
+
+def _cells(row: Sequence[str]) -> list[str]:
+    if len(row) == 1:
+        row = row[0].split("::" if "::" in row[0] else None)
+    return [cell.strip() for cell in row if cell.strip()]
+
+
+def _is_row(cells: Sequence[str], headings: Headings) -> bool:
+    """Whether the cells are data. Two words may as well be an unknown header, so clicks need an id with a digit."""
+    if len(cells) == 2 or not headings.rating:
+        return len(cells) in (2, 3) and any(character.isdigit() for character in "".join(cells))
     return len(cells) in (3, 4) and is_number(cells[2])
 
 
-def from_triples(table: Table, names: Sequence[str]) -> Ratings:
+def from_triples(table: Table, headings: Headings) -> Ratings:
     """Rows that lack one of the three are left out, and of a user's ratings of one item the latest counts."""
-    for name in names[:2]:
+    for name in headings[:2]:
         leave_out_missing(table, name, "name")
-    (users, rows), (items, columns) = _index_ids(table, names[0]), _index_ids(table, names[1])
-    values, pairs = table.numbers(names[2], allow_missing=True), rows * len(items) + columns
+    (users, rows), (items, columns) = _index_ids(table, headings.user), _index_ids(table, headings.item)
+    values = table.numbers(headings.rating, allow_missing=True) if headings.rating else np.ones(len(rows))
     if len(rated := np.flatnonzero(~np.isnan(values))) < len(values):
-        table.notes.append(f"{names[2]!r} is missing in {len(values) - len(rated):,} rows, which count as unrated.")
-    _, first, group = np.unique(pairs[rated], return_index=True, return_inverse=True)
-    kept = rated[first]
+        unrated = len(values) - len(rated)
+        table.notes.append(f"{headings.rating!r} is missing in {unrated:,} rows, which count as unrated.")
+    _, first, group = np.unique((rows * len(items) + columns)[rated], return_index=True, return_inverse=True)
+    kept, time = rated[first], usual_heading("time", table.columns) if headings.time == "time" else headings.time
     if (conflicts := values[rated] != values[kept][group]).any():
-        time = usual_heading("time", table.columns)
         order = rated[np.lexsort((_times(table, time)[rated], group))]
         kept, row = order[np.bincount(group).cumsum() - 1], int(rated[conflicts.argmax()])
         table.notes.append(
@@ -78,8 +113,23 @@ def from_triples(table: Table, names: Sequence[str]) -> Ratings:
             "counts."
         )
     elif len(kept) < len(rated):
-        table.notes.append(f"{len(rated) - len(kept):,} rows repeat another's rating, and count once.")
-    return Ratings(Path(table.path), users, items, rows[kept], columns[kept], values[kept], notes=table.notes)
+        repeated = "rating" if headings.rating else "user and item"
+        table.notes.append(f"{len(rated) - len(kept):,} rows repeat another's {repeated}, and count once.")
+    ratings = Ratings(Path(table.path), users, items, rows[kept], columns[kept], values[kept], notes=table.notes)
+    ratings.clicks = not headings.rating
+    ratings.read_times = functools.partial(_latest_times, table, time, rated, group) if time else None
+    return ratings
+
+
+def _latest_times(table: Table, name: str, rated: np.ndarray, group: np.ndarray) -> np.ndarray:
+    """For each group of rows with one user and item."""
+    try:
+        times = _times(table, name)[rated]
+    except DataError as error:
+        raise DataError(f"{error} To do without times, set `time_column` to null.") from error
+    latest = np.full(group.max() + 1, -np.inf)
+    np.maximum.at(latest, group, times)
+    return latest
 
 
 def _times(table: Table, name: str | None) -> np.ndarray:

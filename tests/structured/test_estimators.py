@@ -26,6 +26,7 @@ from cross_learning.structured import (
     arrays,
 )
 from cross_learning.structured.ranking import item_effects
+from cross_learning.structured.sparse import SparseMatrix
 
 both_penalties = pytest.mark.parametrize("estimator", [TraceNormEstimator, RidgeEstimator])
 
@@ -235,7 +236,9 @@ def test_bad_input_names_its_cause(options, x, y, message):
 def test_popularity_sees_through_generous_raters():
     """Only generous users rate item 2, so its mean is the highest although each of them likes it least."""
     ratings = torch.tensor([[2.0, 1.0, torch.nan]] * 50 + [[9.0, 8.0, 7.0]] * 50, dtype=torch.float64)
-    torch.testing.assert_close(item_effects(ratings), ratings.new_tensor([1, 0, -1]), atol=0.2, rtol=0)
+    torch.testing.assert_close(
+        item_effects(SparseMatrix.from_ratings(ratings)), ratings.new_tensor([1, 0, -1]), atol=0.2, rtol=0
+    )
 
 
 def test_rating_features_ignore_the_scale_and_take_a_user_without_ratings():
