@@ -15,7 +15,7 @@ from benchmarks.ranking_peers import METHODS, Split
 from cross_learning.structured import PairwiseLoss
 from datamodules.ratings import RatingsDataModule
 
-SETS = {"movielens": {"max_items": 100}, "jester1": {}, "jester2": {}, "jester3": {}, "sushi": {}}
+SETS = {"movielens": {"halvings": 4}, "jester1": {}, "jester2": {}, "jester3": {}, "sushi": {}}
 OURS = ("popularity", "ridge", "trace norm", "trace norm, pair tasks")
 
 

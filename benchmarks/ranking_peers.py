@@ -10,10 +10,13 @@ from dataclasses import dataclass
 
 import lightgbm
 import numpy as np
+import torch
 from sklearn.preprocessing import StandardScaler
 from sklearn.svm import LinearSVC
 
+from benchmarks import ranking_learners
 from cross_learning.structured import PairwiseLoss, RatingFeatures, RidgeEstimator, TraceNormEstimator
+from cross_learning.structured.sparse import SparseMatrix
 
 TOL = 1e-4  # as in LowRankStructuredPrediction
 FOLDS = 5
@@ -46,11 +49,14 @@ def popularity(split):
 
 def surrogate(estimator, split, **options):
     """Our estimators validate their own path, on the same examples and loss as the peers' settings."""
-    inputs = split.features.transform
+
+    def inputs(known):
+        return split.features.sparse_transform(SparseMatrix.from_ratings(torch.from_numpy(known)))
+
     model = estimator(PairwiseLoss(popularity=split.features.popularity_, **options), tol=TOL)
     model.fit(inputs(split.known), split.held_out, (inputs(split.val_known), split.val_held_out))
     setting = f"lambda {model.regularization_:.3g} of {len(model.path_)} tried, rank {model.rank_}"
-    yield setting, lambda known, wanted: model.predict(inputs(known))
+    yield setting, lambda known, wanted: model.predict(split.features.transform(known))
 
 
 def matrix_factorisation(split):
@@ -111,6 +117,18 @@ class ItemTable:
             sizes.append(seen[mine].sum(1))
         self.rows, self.targets, self.stars, sizes = map(np.concatenate, (rows, targets, stars, sizes))
         self.sizes, self._cached = sizes[sizes > 0], (None, None)
+        scaler = StandardScaler().fit(self.rows)
+        self.centre, self.scale = scaler.mean_, scaler.scale_
+
+    def pairs(self, seed, count=200_000):
+        """A sample of pairs of one user's rows whose ratings differ: the first row, the second, and their gap."""
+        random = np.random.default_rng(seed)
+        group = random.integers(len(self.sizes), size=count)
+        first, second = (np.cumsum(self.sizes) - self.sizes)[group] + random.integers(
+            self.sizes[group], size=(2, count)
+        )
+        gaps = self.stars[first] - self.stars[second]
+        return first[gaps != 0], second[gaps != 0], gaps[gaps != 0]
 
     @staticmethod
     def _covariance(inputs, departures):
@@ -161,14 +179,10 @@ def random_forest(split):
         yield f"{share} of features, leaves of {leaf}", functools.partial(table.rank, predict)
 
 
-def ranking_svm(split, pairs=200_000):
+def ranking_svm(split):
     """A linear SVM on the differences of a sample of same-user pairs, each weighted by its rating gap."""
-    table, random = split.table, np.random.default_rng(split.seed)
-    group = random.integers(len(table.sizes), size=pairs)
-    first, second = (np.cumsum(table.sizes) - table.sizes)[group] + random.integers(table.sizes[group], size=(2, pairs))
-    gaps = table.stars[first] - table.stars[second]
-    first, second, gaps = first[gaps != 0], second[gaps != 0], gaps[gaps != 0]
-    scale = StandardScaler().fit(table.rows).scale_
+    table, scale = split.table, split.table.scale
+    first, second, gaps = table.pairs(split.seed)
     differences, weights = (table.rows[first] - table.rows[second]) / scale, np.abs(gaps) / np.abs(gaps).mean()
     for cost in np.logspace(-6, -1, 11):
         model = LinearSVC(C=cost, fit_intercept=False, dual=False).fit(differences, gaps > 0, sample_weight=weights)
@@ -189,4 +203,9 @@ METHODS = {
     "MART": functools.partial(boosted_trees, "regression"),
     "random forest": random_forest,
     "ranking SVM": ranking_svm,
+    "RankNet": ranking_learners.ranknet,
+    "ListNet": ranking_learners.listnet,
+    "RankBoost": ranking_learners.rankboost,
+    "AdaRank": ranking_learners.adarank,
+    "Coordinate Ascent": ranking_learners.coordinate_ascent,
 }

@@ -14,17 +14,23 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from scipy.sparse import csr_array
 
 from cross_learning.structured import PairwiseLoss, RatingFeatures, TraceNormEstimator
 from cross_learning.structured.descent import descent_steps
 from cross_learning.structured.kernels import Gram, center_gram_, gaussian_kernel
 from cross_learning.structured.outputs import OutputGrams, Task
 from cross_learning.structured.trace_norm import gradient_norm, subspace_rounds, zero_solution
+from datamodules.ratings import splitting
 from datamodules.ratings.files import find_ratings, read_ratings
-from datamodules.ratings.module import halve
 
 SAMPLES, GAP = 2000, 1e-6
 TRIAL_STEPS = 120
+
+
+def halve(ratings, random):
+    rated = ~np.isnan(ratings)
+    return map(splitting.dense, splitting.halve(csr_array((ratings[rated], rated.nonzero()), ratings.shape), random))
 
 
 def problem(ratings, rank, missing):
@@ -122,7 +128,7 @@ def main():
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     read = read_ratings(find_ratings(arguments.root))
-    ratings = read.matrix(np.arange(len(read.users)), read.items)
+    ratings = splitting.dense(read.sparse(np.arange(len(read.users)), read.items))
     (solvers if arguments.benchmark == "solvers" else scale)(ratings, arguments)
 
 

@@ -36,6 +36,7 @@ Progress = Callable[[dict[str, float]], None]
 
 VALIDATION_SHARE = 0.2
 SINGLE_PRECISION_TOL = 1e-5  # from this tolerance up, sparse products may be rounded to float32
+HOPELESS = 1.005  # a costly fit is given up when its first round validates this many times worse than the best
 COSTLY_RANK = 40  # from here, each further point of a sparse path costs as much as all before it
 
 
@@ -121,7 +122,15 @@ class SurrogateEstimator(BaseEstimator, ABC):
     ) -> tuple[Fit, Predictor]:
         """The fit with the least validation loss along the path."""
         least, X = np.inf, self._dense_if_faster(X)
-        for fit, predictor in self._fits(X, y, loss, lams):
+
+        def costly(predictor: Predictor) -> bool:
+            sparse_path = lams is None and isinstance(X, SparseMatrix)
+            return sparse_path and predictor.right is not None and predictor.left.shape[1] >= COSTLY_RANK
+
+        def hopeless(predictor: Predictor) -> bool:
+            return costly(predictor) and _mean_loss(loss.evaluate(predictor, X_val, y_val)) > HOPELESS * least
+
+        for fit, predictor in self._fits(X, y, loss, lams, hopeless):
             val_loss = _mean_loss(loss.evaluate(predictor, X_val, y_val))
             self.path_.append(
                 {
@@ -135,14 +144,19 @@ class SurrogateEstimator(BaseEstimator, ABC):
                 progress(self.path_[-1])
             if val_loss < least:
                 least, best = val_loss, (fit, predictor)
-            costly = isinstance(X, SparseMatrix) and min(fit.left.shape) >= COSTLY_RANK
-            if lams is None and _path_can_stop([point["validation_loss"] for point in self.path_], costly):
+            if lams is None and _path_can_stop([point["validation_loss"] for point in self.path_], costly(predictor)):
                 break
         return best
 
     def _fits(
-        self, X: Samples, y: np.ndarray, loss: StructuredLoss, lams: Sequence[float] | None
+        self,
+        X: Samples,
+        y: np.ndarray,
+        loss: StructuredLoss,
+        lams: Sequence[float] | None,
+        hopeless: Callable[[Predictor], bool] = lambda predictor: False,
     ) -> Iterator[tuple[Fit, Predictor]]:
+        """A trace-norm fit that is `hopeless` after its first round is not solved any further."""
         X = self._dense_if_faster(X)
         inputs, mean, gamma = self._centered_inputs(X)
         surrogate = loss.encode(y, X.device)
@@ -151,15 +165,22 @@ class SurrogateEstimator(BaseEstimator, ABC):
             outputs = outputs.in_single_precision()
         path = self._path(inputs, outputs)
         anchors = X.clone() if self.kernel == "gaussian" and isinstance(X, Tensor) else None
-        for lam in lams or path.grid():
-            fit = path.solve(lam)
+
+        def predictor_of(fit: Fit) -> Predictor:
             left, right = fit.left, fit.right
             if isinstance(inputs, Gram):  # centring the coefficients centres the kernel rows of new inputs
                 left = left - left.mean(0)
             if surrogate.readout is not None:
                 right = surrogate.readout if right is None else surrogate.readout @ right
             offset = surrogate.offset - (mean @ left if right is None else right @ (mean @ left))
-            yield fit, Predictor(left, right, offset, anchors, gamma)
+            return Predictor(left, right, offset, anchors, gamma)
+
+        for lam in lams or path.grid():
+            if isinstance(path, TraceNormPath):
+                fit = path.solve(lam, lambda early: hopeless(predictor_of(early)))
+            else:
+                fit = path.solve(lam)
+            yield fit, predictor_of(fit)
 
     def _rounds(self) -> bool:
         return self.tol >= SINGLE_PRECISION_TOL and getattr(self, "solver", None) != "descent"

@@ -92,7 +92,9 @@ class PartialCodes(Codes):
     def sample(self, embedded: Tensor, right: Tensor) -> Tensor:
         if self._dense:
             return self._contrast((embedded @ right.T).view(-1).index_select(0, self._flat))
-        return self._contrast(sampled_product(embedded.to(self.values), right.to(self.values), self._offsets, self.columns))
+        return self._contrast(
+            sampled_product(embedded.to(self.values), right.to(self.values), self._offsets, self.columns)
+        )
 
     def times(self, values: Tensor, right: Tensor) -> Tensor:
         if self._dense:

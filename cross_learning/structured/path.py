@@ -3,7 +3,7 @@
 import itertools
 import math
 import warnings
-from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Literal
@@ -18,7 +18,7 @@ from cross_learning.structured.descent import descent_steps
 from cross_learning.structured.kernels import Features, Gram, Inputs
 from cross_learning.structured.outputs import Codes, OutputGrams, Outputs
 from cross_learning.structured.ridge import RidgeSolver
-from cross_learning.structured.trace_norm import Solution, gradient_norm, subspace_rounds, zero_solution
+from cross_learning.structured.trace_norm import gradient_norm, subspace_rounds, zero_solution
 
 Penalty = Literal["trace_norm", "ridge"]
 Solver = Literal["subspace", "descent"]
@@ -72,12 +72,15 @@ class TraceNormPath:
         top = gradient_norm(self.inputs, self.outputs, zero_solution(self.inputs, self.outputs))
         return _geometric(top, GRID_RATIO)
 
-    def solve(self, lam: float) -> Fit:
+    def solve(self, lam: float, give_up: Callable[[Fit], bool] | None = None) -> Fit:
+        """`give_up` sees the fit after the first round, and may end it there."""
         if self.solver == "descent" and self.rank is not None:
             steps = descent_steps(self.inputs, self.outputs, lam, self.rank, self.tol, self.solution)
         else:
             steps = subspace_rounds(self.inputs, self.outputs, lam, self.rank, self.tol, self.solution)
-        found: Solution = deque(itertools.islice(steps, self.max_iter), maxlen=1)[0]
+        for step, found in enumerate(itertools.islice(steps, self.max_iter)):
+            if give_up is not None and not step and give_up(Fit(lam, found.left, found.right, False)):
+                break
         if math.isnan(found.certificate):
             found.certificate = gradient_norm(self.inputs, self.outputs, found) / lam
         self.solution = found

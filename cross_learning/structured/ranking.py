@@ -148,7 +148,7 @@ def has_gap(ratings: SparseMatrix) -> Tensor:
 
 def losses_of_scores(scores: Tensor, ratings: SparseMatrix) -> Tensor:
     """Each user's pairwise loss, given a score for each rating. NaN for a user without a gap."""
-    achieved, possible = (_signed_gaps(ratings, ratings.places(keys)) for keys in (scores, ratings.values))
+    achieved, possible = (_signed_gaps(ratings, each) for each in (ratings.places(scores), ratings.places_by_value))
     return torch.where(has_gap(ratings), (1 - achieved / possible) / 2, torch.nan)
 
 

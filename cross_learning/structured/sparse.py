@@ -73,6 +73,10 @@ class SparseMatrix:
         places = torch.arange(len(order), device=self.device) - self.offsets[self.rows]
         return torch.empty_like(places).scatter_(0, order, places)
 
+    @functools.cached_property
+    def places_by_value(self) -> Tensor:
+        return self.places(self.values)
+
     def with_values(self, values: Tensor) -> "SparseMatrix":
         return SparseMatrix(self.offsets, self.columns, values, self.width)
 
@@ -121,6 +125,9 @@ def sampled_product(left: Tensor, right: Tensor, offsets: Tensor, columns: Tenso
     pattern = _csr_tensor(left.new_zeros(len(columns)), offsets, columns, (len(left), len(right)))
     if not right.shape[1]:
         return pattern.values()
+    # The kernel works on vectors of 16 numbers, and is up to six times slower on part of one.
+    if left.dtype == torch.float32 and (padding := -left.shape[1] % 16):
+        left, right = (torch.nn.functional.pad(factor, (0, padding)) for factor in (left, right))
     return torch.sparse.sampled_addmm(pattern, left.contiguous(), right.contiguous().T).values()
 
 

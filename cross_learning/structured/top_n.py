@@ -23,7 +23,7 @@ from cross_learning.structured.reconstruction import MAX_RANK, WHOLE, Reconstruc
 from cross_learning.structured.sparse import SparseMatrix, offsets_of
 
 DAMPING = 0.25  # an entry is divided by this power of its user's and its item's counts, so that the busiest weigh less
-HALF_LIVES = (math.inf, 32.0, 16.0, 8.0, 4.0, 2.0)  # in items: an input's weight halves with so many later ones
+HALF_LIVES = (math.inf, 32.0, 16.0, 8.0, 4.0, 2.0, 1.0)  # an item's weight halves with so many later ones
 RANKS = sorted({round(2 ** (power / 2)) for power in range(2 * MAX_RANK.bit_length() - 1)})
 RIDGE_SHARES = [2.0**-power for power in range(-2, 12)]  # of the largest eigenvalue
 VALIDATION_USERS = 5000
