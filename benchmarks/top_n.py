@@ -52,7 +52,7 @@ class Stage:
     def figures(self, scores):
         """Recall and NDCG at 10 of each user who has a held-out item, in the order of their names."""
         scores[self.known.nonzero()] = -np.inf
-        lists = torch.as_tensor(scores).topk(10).indices.numpy()
+        lists = torch.as_tensor(scores).topk(10).indices.numpy().copy()
         hits = self.held_out[np.arange(len(lists))[:, None], lists].toarray()
         possible = np.minimum(np.diff(self.held_out.indptr), 10)
         users = [user for user in np.argsort(self.users) if possible[user]]
@@ -95,7 +95,8 @@ class EASE:
 class ALS:
     settings = tuple(
         {"factors": factors, "regularization": regularization, "alpha": alpha}
-        for factors, regularization, alpha in itertools.product((16, 48, 128), (3, 15, 60), (2, 6, 20))
+        for factors, regularization, alpha in itertools.product((16, 48, 128), (5, 15, 60, 200), (1, 2, 6, 20, 50))
+        if 1 <= regularization / alpha <= 30
     )
 
     def __init__(self, known, seed):
