@@ -21,6 +21,7 @@ from cross_learning.structured.sparse import SparseMatrix
 TOL = 1e-4  # as in LowRankStructuredPrediction
 FOLDS = 5
 COMPONENTS = 4
+PAIRS = 200_000
 
 
 @dataclass
@@ -120,12 +121,12 @@ class ItemTable:
         scaler = StandardScaler().fit(self.rows)
         self.centre, self.scale = scaler.mean_, scaler.scale_
 
-    def pairs(self, seed, count=200_000):
+    def pairs(self, seed):
         """A sample of pairs of one user's rows whose ratings differ: the first row, the second, and their gap."""
         random = np.random.default_rng(seed)
-        group = random.integers(len(self.sizes), size=count)
+        group = random.integers(len(self.sizes), size=PAIRS)
         first, second = (np.cumsum(self.sizes) - self.sizes)[group] + random.integers(
-            self.sizes[group], size=(2, count)
+            self.sizes[group], size=(2, PAIRS)
         )
         gaps = self.stars[first] - self.stars[second]
         return first[gaps != 0], second[gaps != 0], gaps[gaps != 0]

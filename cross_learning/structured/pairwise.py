@@ -42,8 +42,8 @@ class PairwiseRanker(Ranker):
             f"{examples:,} examples of {items:,} items are over the limit of {MAX_DENSE_CELLS:,} cells. Keep the "
             f"default {' and '.join(dense)}, or lower `max_items`, `max_users` or `halvings`.",
         )
-        # The factors are rounded up from measured peaks. Most of it is the solver's subspace, twice while it grows.
-        numbers = 25 * size["ratings"] + min(items, 500) * (4 * examples + 8 * items)
+        # The factors are rounded up from measured peaks. Most of it is the solver's subspace, in several copies.
+        numbers = 25 * size["ratings"] + min(items, 500) * (8 * examples + 8 * items)
         what = f"A fit of {examples:,} examples of {items:,} items"
         numbers += 8 * examples * items if dense else 0
         if options["penalty"] == "ridge":

@@ -2,8 +2,9 @@
 
 import numpy as np
 import pytest
+from scipy.sparse import csr_array
 
-from benchmarks import ranking, sharing, speed, stability
+from benchmarks import ranking, ranking_catalogue, sharing, speed, stability, top_n
 from tests.helpers import QUICK, image_tree, picture
 from tests.training.cluster.processes import finish, started
 
@@ -32,14 +33,30 @@ def test_speed(tmp_path, capsys):
     assert len([float(row[3]) for row in rows(capsys)[1:]]) == (12 if speed.DEVICE == "cpu" else 11)
 
 
-def test_ranking(tmp_path, capsys):
+def test_ranking(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("benchmarks.ranking_peers.PAIRS", 10_000)
     rng = np.random.default_rng(0)
     ratings = (rng.normal(size=(60, 1)) * rng.normal(size=8) + rng.normal(size=8)).round(2)
     lines = (f"{user},{item},{rating}\n" for (user, item), rating in np.ndenumerate(ratings))
     (tmp_path / "ratings.csv").write_text("user,item,rating\n" + "".join(lines))
     ranking.main(["work", "--sushi", "ratings.csv", "--seeds", "1"])
     losses = {row[0]: float(row[1].split()[0]) for row in rows(capsys)[2:] if row[1:]}
-    assert len(losses) == 10 and losses["trace norm"] < losses["popularity"] < 0.5
+    assert len(losses) == 15 and losses["trace norm"] < losses["popularity"] < 0.5
+    for method in ("RankNet", "ListNet", "RankBoost", "AdaRank", "Coordinate Ascent"):
+        assert losses[method] < 0.7 * losses["popularity"]
+
+
+def test_top_n(capsys):
+    ranking_catalogue.generate(users=60, items=40, ratings=900).to_csv("clicks.csv", index=False)
+    top_n.main(["work", "--lastfm", "clicks.csv", "--seeds", "1"])
+    assert len({row[0] for row in rows(capsys) if "±" in row[1]}) == 8
+
+
+def test_ease_is_the_published_formula():
+    known = (np.random.default_rng(0).random((12, 20)) < 0.3) * 1.0
+    inverse = np.linalg.inv(known.T @ known + 0.05 * known.sum() * np.eye(20))
+    scores = top_n.EASE(csr_array(known), 0).fit(0, 0.05)(csr_array(known))
+    np.testing.assert_allclose(scores[known == 0], (known @ (-inverse / inverse.diagonal()))[known == 0], atol=1e-5)
 
 
 def test_a_killed_job_loses_nothing():
