@@ -8,20 +8,26 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
+import jsonargparse
 import yaml
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer, seed_everything
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
-from cross_learning.cli.config_files import read_config, spell_infinity
+from cross_learning.cli.config_files import as_yaml, read_config, spell_infinity
+from cross_learning.cli.devices import chosen_devices
 from cross_learning.cli.flags import classes_of
 from cross_learning.cli.names_as_text import holds_names, typed_as_text
 from cross_learning.cli.parser_errors import one_line
+from cross_learning.cli.yaml_limits import PARSER_MODE, check_yaml
 from cross_learning.core.methods.base import Method
 from cross_learning.errors import UsageError, require
 from cross_learning.presets import DEFAULT_EPOCHS, presets
-from cross_learning.training.distributed import check_world
+from cross_learning.structured.module import LowRankStructuredPrediction
+from cross_learning.training.launchers import check_world
 from datamodules.tables.sources import is_table
+
+jsonargparse.set_dumper(PARSER_MODE, as_yaml)
 
 Settings = dict[str, Any]
 _ANY_METHOD = "cross_learning.CrossLearning"
@@ -61,8 +67,8 @@ def _split_arguments(args: Sequence[str]) -> tuple[list[Settings], list[str]]:
         argument = rest.pop(0)
         flag, joined, value = argument.partition("=")
         flag = re.sub(r"^(--model|--data)\.class_path$", r"\1", flag)
-        needs_rewriting = re.fullmatch(rf"--.*(epsilon.*|method_options|{'|'.join(_FACTORIES)})", flag)
-        needs_rewriting = needs_rewriting or holds_names(flag)
+        special = re.fullmatch(rf"--.*(epsilon.*|method_options|{'|'.join(_FACTORIES)})", flag)
+        needs_rewriting = special or holds_names(flag)
         if not needs_rewriting and flag not in ("-c", "--config", "--model", "--data"):
             others.append(argument)
             continue
@@ -71,6 +77,7 @@ def _split_arguments(args: Sequence[str]) -> tuple[list[Settings], list[str]]:
         if flag in ("-c", "--config"):
             configs.append(read_config(value))
         elif needs_rewriting:
+            check_yaml(value, flag)
             value = typed_as_text(flag, value)
             value = value if flag.startswith("--data") else spell_infinity(value)
             others += [flag, value.replace("class_path", _MASK)]
@@ -159,6 +166,7 @@ class Options(LightningCLI):
                 "description": f"--config takes a YAML file or a preset: {', '.join(presets())}. For a class's options "
                 "see --model.help FunctionalCrossLearning or --data.help DomainFolderDataModule.",
                 "exit_on_error": False,
+                "parser_mode": PARSER_MODE,
             },
             auto_configure_optimizers=False,
             load_from_checkpoint_support=False,
@@ -216,7 +224,7 @@ class Options(LightningCLI):
     def print_if_asked(self) -> None:
         """Answer --print_config."""
         if "--print_config" in self._typed:
-            print(yaml.safe_dump(self.settings, sort_keys=False))
+            print(as_yaml(self.settings))
             raise SystemExit(0)
 
     def _parse(self, stored: Settings, configs: list[Settings], typed: list[str]) -> None:
@@ -226,7 +234,7 @@ class Options(LightningCLI):
         }
         args = []
         for layer in filter(None, [classes | stored, *configs]):
-            args += ["--config", yaml.safe_dump(_masked(layer), sort_keys=False)]
+            args += ["--config", as_yaml(_masked(layer))]
         try:
             self.config = self.parser.parse_args([*args, *(arg for arg in typed if arg != "--print_config")])
         except argparse.ArgumentError as error:
@@ -250,8 +258,12 @@ class Options(LightningCLI):
             config["logger"] = [*loggers, *_as_list(config["logger"])] or False
         if config["max_epochs"] is None:
             config["max_epochs"] = -1 if config["max_steps"] > 0 else DEFAULT_EPOCHS
+        typed_devices = any(re.match(r"--trainer\.devices\b", argument) for argument in self._typed)
+        model = pkgutil.resolve_name(self.settings["model"]["class_path"])
+        ranks_items = isinstance(model, type) and issubclass(model, LowRankStructuredPrediction)
+        config |= overrides
         try:
-            trainer = Trainer(**config | overrides)
+            trainer = Trainer(**config | chosen_devices(config, typed_devices, float64=ranks_items))
         except (ValueError, TypeError, RuntimeError, MisconfigurationException) as error:
             raise UsageError(f"{' '.join(str(error).split()).rstrip('.!')}. Check the --trainer options.") from error
         check_world(trainer)

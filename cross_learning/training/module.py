@@ -18,7 +18,7 @@ from cross_learning.core.model import DomainNetworks
 from cross_learning.core.networks.table import TableNetwork
 from cross_learning.core.task_networks.base import trainable
 from cross_learning.errors import TrainingError, require
-from cross_learning.training import calibration, dashboard, distributed, inheriting, restoring
+from cross_learning.training import batch_norm, calibration, dashboard, distributed, inheriting, launchers, restoring
 from cross_learning.training.checkpoints import (
     KEY,
     StoredModule,
@@ -101,6 +101,7 @@ class DomainModule(DomainNetworks, StoredModule):
         self.health, self.seen = Health(), SeenSamples()
         self._boards: dict[str, Scoreboard] = {}
         self._interrupted_sums: dict[str, Any] | None = None
+        self._final_distances: dict[str, float] = {}
         keep_method_state(self)
 
     # Building
@@ -138,7 +139,7 @@ class DomainModule(DomainNetworks, StoredModule):
             restoring.attach(self, data, device)
 
     def setup(self, stage: str) -> None:
-        distributed.check_world(self.trainer)
+        launchers.check_world(self.trainer)
         self.seed = self.trainer.strategy.broadcast(self.seed)
         if not self.spec:
             self.build_for(self._data)
@@ -147,6 +148,8 @@ class DomainModule(DomainNetworks, StoredModule):
             not (raw_numbers and self.trainer.precision in ("bf16-true", "16-true")),
             f"{self.trainer.precision} would round features and targets before they are scaled. Use bf16-mixed.",
         )
+        if stage == "fit":
+            batch_norm.check_conversion(self)
         self.attach(self._data, self.trainer.strategy.root_device)
 
     # Training
@@ -162,11 +165,13 @@ class DomainModule(DomainNetworks, StoredModule):
         for network in self._fixed:
             network.eval()  # or BatchNorm's statistics would move
         for network in self.networks() if self.hparams["compile"] else []:
-            network.compile(dynamic=True)
+            with torch._dynamo.config.patch(wrap_top_frame=True):  # or torch 2.11 silently skips an nn.Sequential
+                network.compile(dynamic=True)
 
     def on_train_start(self) -> None:
         steps = self.trainer.num_training_batches
         require(math.isfinite(steps), "The training loader has no length, and an epoch needs one. Give it __len__.")
+        batch_norm.warn_of_few_rows(self, int(steps))
         self._counts = self.tensor(self.spec["counts"])
         by_sample = (self.method.weighting or self.hparams["weighting"]) == "sample"
         self._emphasis = self._counts / self._counts.mean() if by_sample else torch.ones_like(self._counts)
@@ -271,8 +276,9 @@ class DomainModule(DomainNetworks, StoredModule):
         dashboard.publish_path(self.trainer, self.method.path())
         if self.constrains_outputs and self.central_trained and self.logged_domains():
             self._synchronize()
-            distances = self.by_domain("train/distance", epoch_over(self, self._data).exact()["distance"])
-            dashboard.publish(self, distances, self.metric, self.current_epoch - 1)
+            distances = epoch_over(self, self._data).exact()["distance"]
+            self._final_distances = self.by_domain("distance", distances)
+            dashboard.publish(self, self.by_domain("train/distance", distances), self.metric, self.current_epoch - 1)
 
     def _seed_step(self, batch_idx: int) -> None:
         """Make dropout a function of the step, so that a resumed run needs no saved generator."""
@@ -308,7 +314,10 @@ class DomainModule(DomainNetworks, StoredModule):
             return [f"Warning: training ended little better than guessing, after doing well. {self.method.remedy()}"]
         if self.pooled and self.tasks is not None:
             return [_STILL_POOLED]
-        remarks = self.method.remarks(self.history) if self.method_acts else []
+        history = [dict(epoch) for epoch in self.history]
+        for tag, distance in self._final_distances.items() if history else ():  # the epoch's mean lags behind them
+            history[-1][tag] = max(distance, history[-1].get(tag, 0))
+        remarks = self.method.remarks(history) if self.method_acts else []
         if self.method.lr and self.hparams["lr"] not in (self.method.lr, _DEFAULT_LR):
             remarks.append(f"Note: this method sets its own learning rate, so `lr` {self.hparams['lr']} was not used.")
         return remarks
