@@ -23,8 +23,8 @@ def usual_heading(role: str, headings: Sequence[str]) -> str | None:
 
 
 def look_like_ratings(row: Sequence[str]) -> bool:
-    """Whether a row is the header of a ratings file, or the first row of one without a header."""
-    if all(usual_heading(role, row) for role in DEFAULTS):
+    """Whether a row is the header of ratings or clicks, or the first row of one without a header."""
+    if all(usual_heading(role, row) for role in DEFAULTS[:2]):
         return True
     return bool(re.fullmatch(r"[0-9]+(::|,)[0-9]+\1[0-9.]+(\1[0-9]+)?", ",".join(row)))
 

@@ -46,7 +46,7 @@ def test_the_gpu_command_needs_a_gpu_and_prints_its_table_after_failed_tests_too
 def test_ranking(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr("benchmarks.ranking_peers.PAIRS", 10_000)
     rng = np.random.default_rng(0)
-    ratings = (rng.normal(size=(60, 1)) * rng.normal(size=8) + rng.normal(size=8)).round(2)
+    ratings = (rng.normal(size=(60, 1)) * rng.normal(size=8) + 0.3 * rng.normal(size=8)).round(2)
     lines = (f"{user},{item},{rating}\n" for (user, item), rating in np.ndenumerate(ratings))
     (tmp_path / "ratings.csv").write_text("user,item,rating\n" + "".join(lines))
     ranking.main(["work", "--sushi", "ratings.csv", "--seeds", "1"])

@@ -126,6 +126,7 @@ def test_inspect_and_fit_print_the_notes(cli):
     [
         ("a.csv", {"a.csv": "user,item,rating\n1,2,3\n"}),
         ("a.csv", {"a.csv": "userId,movieId,rating,timestamp\n" + lines(ROWS)}),
+        ("a.csv", {"a.csv": "user,item\n1,2\n"}),
         ("a.tsv", {"a.tsv": lines(ROWS, "\t")}),
         ("jester.csv", {"jester.csv": "2,-7.82,99,0\n"}),
         (".", {"ratings.dat": lines(ROWS, "::"), "movies.dat": lines(FILMS, "::")}),
