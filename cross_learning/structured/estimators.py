@@ -36,6 +36,7 @@ Progress = Callable[[dict[str, float]], None]
 
 VALIDATION_SHARE = 0.2
 SINGLE_PRECISION_TOL = 1e-5  # from this tolerance up, sparse products may be rounded to float32
+WORTHWHILE = 0.999  # a costly path goes on only while each point brings the validation loss below this share
 HOPELESS = 1.005  # a costly fit is given up when its first round validates this many times worse than the best
 COSTLY_RANK = 40  # from here, each further point of a sparse path costs as much as all before it
 
@@ -142,9 +143,10 @@ class SurrogateEstimator(BaseEstimator, ABC):
             )
             if progress is not None:
                 progress(self.path_[-1])
+            spent = costly(predictor) and val_loss > WORTHWHILE * least
             if val_loss < least:
                 least, best = val_loss, (fit, predictor)
-            if lams is None and _path_can_stop([point["validation_loss"] for point in self.path_], costly(predictor)):
+            if spent or (lams is None and _path_can_stop([point["validation_loss"] for point in self.path_])):
                 break
         return best
 
@@ -293,11 +295,11 @@ class TraceNormEstimator(SurrogateEstimator):
         return TraceNormPath(inputs, outputs, self.rank, self.solver, self.tol, self.max_iter)
 
 
-def _path_can_stop(losses: list[float], costly: bool = False) -> bool:
+def _path_can_stop(losses: list[float]) -> bool:
     """Whether the automatic path can end, given its validation losses so far."""
     best = int(np.argmin(losses))
     # While the best is still the first, nearly constant model, a worse loss is noise rather than overfitting.
-    patience = 1 if costly else PATIENCE if best else 2 * PATIENCE
+    patience = PATIENCE if best else 2 * PATIENCE
     overfitting = len(losses) > patience and min(losses[-patience:]) > losses[best]
     plateau = len(losses) >= GRID_POINTS // 2 and len(losses) - best > 2 * PATIENCE
     return overfitting or plateau
