@@ -4,11 +4,7 @@ import numpy as np
 import pytest
 from scipy.sparse import csr_array
 
-<<<<<<< HEAD
-from benchmarks import gpu, ranking, ranking_catalogue, sharing, speed, stability, top_n
-=======
-from benchmarks import gpu, ranking, reading, sharing, speed, stability
->>>>>>> main
+from benchmarks import gpu, ranking, ranking_catalogue, reading, sharing, speed, stability, top_n
 from tests.helpers import QUICK, image_tree, picture
 from tests.training.cluster.processes import finish, started
 
@@ -47,10 +43,10 @@ def test_the_gpu_command_needs_a_gpu_and_prints_its_table_after_failed_tests_too
     assert rows(capsys)[1][0] == "64 MLP tasks / 4"
 
 
-<<<<<<< HEAD
 def test_ranking(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr("benchmarks.ranking_peers.PAIRS", 10_000)
-=======
+
+
 def test_reading(tmp_path):
     reading.write_table(tmp_path / "t.csv", 500, 4)
     assert (tmp_path / "t.csv").read_text().count(",") == 501 * 19
@@ -58,7 +54,6 @@ def test_reading(tmp_path):
 
 
 def test_ranking(tmp_path, capsys):
->>>>>>> main
     rng = np.random.default_rng(0)
     ratings = (rng.normal(size=(60, 1)) * rng.normal(size=8) + 0.3 * rng.normal(size=8)).round(2)
     lines = (f"{user},{item},{rating}\n" for (user, item), rating in np.ndenumerate(ratings))
