@@ -8,8 +8,8 @@ from datamodules.names import name_key
 
 DEFAULTS = ("user", "item", "rating")
 _USUAL = {
-    "user": r"(user|customer|reviewer|u)[-_]?(id)?",
-    "item": r"(item|movie|product|book|anime|business|i)[-_]?(id)?|isbn|asin",
+    "user": r"(user|customer|reviewer|visitor|u)[-_]?(id)?",
+    "item": r"(item|movie|product|book|anime|business|artist|song|track|i)[-_]?(id)?|isbn|asin",
     "rating": r"(book-)?rating|score|stars|overall",
     "time": r"timestamp|time|date|datetime|rated_at|created_at|unixreviewtime",
     "title": r"(movie_)?title",
@@ -23,8 +23,8 @@ def usual_heading(role: str, headings: Sequence[str]) -> str | None:
 
 
 def look_like_ratings(row: Sequence[str]) -> bool:
-    """Whether a row is the header of a ratings file, or the first row of one without a header."""
-    if all(usual_heading(role, row) for role in DEFAULTS):
+    """Whether a row is the header of ratings or clicks, or the first row of one without a header."""
+    if all(usual_heading(role, row) for role in DEFAULTS[:2]):
         return True
     return bool(re.fullmatch(r"[0-9]+(::|,)[0-9]+\1[0-9.]+(\1[0-9]+)?", ",".join(row)))
 
