@@ -43,17 +43,14 @@ def test_the_gpu_command_needs_a_gpu_and_prints_its_table_after_failed_tests_too
     assert rows(capsys)[1][0] == "64 MLP tasks / 4"
 
 
-def test_ranking(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("benchmarks.ranking_peers.PAIRS", 10_000)
-
-
 def test_reading(tmp_path):
     reading.write_table(tmp_path / "t.csv", 500, 4)
     assert (tmp_path / "t.csv").read_text().count(",") == 501 * 19
     assert all(reading.measure(reader, tmp_path / "t.csv")[1] > 0 for reader in ("pandas", "TableDataModule"))
 
 
-def test_ranking(tmp_path, capsys):
+def test_ranking(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("benchmarks.ranking_peers.PAIRS", 10_000)
     rng = np.random.default_rng(0)
     ratings = (rng.normal(size=(60, 1)) * rng.normal(size=8) + 0.3 * rng.normal(size=8)).round(2)
     lines = (f"{user},{item},{rating}\n" for (user, item), rating in np.ndenumerate(ratings))
