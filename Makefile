@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run quick test lint slurm gpu
+.PHONY: run quick test test-benchmarks lint slurm gpu
 
 run: .venv/installed
 	$(BIN)/cross-learning fit --name example-$$$$ && $(BIN)/cross-learning test --name example-$$$$ --ckpt_path last
@@ -10,7 +10,10 @@ quick: .venv/installed-dev
 	$(BIN)/pytest -q -n 2 --dist loadgroup -m "not slow"
 
 test: .venv/installed-dev
-	$(BIN)/pytest -q -n 2 --dist loadgroup
+	$(BIN)/pytest -q -n 2 --dist loadgroup --ignore tests/benchmarks
+
+test-benchmarks: .venv/installed-dev
+	$(BIN)/pytest -q -n 2 tests/benchmarks
 
 slurm: .venv/installed-dev
 	bash tests/training/cluster/slurm.sh $(BIN)/pytest -q -m slurm

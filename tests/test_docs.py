@@ -1,6 +1,6 @@
 """Runs the examples in the README and docs/, each page from top to bottom, on tiny data and for two epochs.
 
-Blocks marked `sh` install the project or start a benchmark; test_benchmarks.py runs those scripts.
+Blocks marked `sh` install the project or start a benchmark; tests/benchmarks runs those scripts.
 """
 
 import re
@@ -31,6 +31,8 @@ def shortened(line):
     if command not in ("fit", "sweep") or "--report" in line or "help" in line:
         return line
     line += " --trainer.max_epochs 2 --trainer.accelerator cpu" + " --seeds 1" * (command == "sweep")
+    if command == "sweep" and "--config" in line and "--shard" not in line:
+        line += " --epsilons [0.1]"
     if "office_home" in line:
         line += " --model.network mlp"
     return line + " --data.image_size 32" * ("--config office_home" in line or "--config pretrained" in line)
