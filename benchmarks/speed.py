@@ -1,11 +1,9 @@
 """Time training, caching and start-up against their references, side by side. See docs/speed.md."""
 
 import argparse
-import logging
 import multiprocessing
 import os
 import shutil
-import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
@@ -18,9 +16,18 @@ from torch.utils.data import ConcatDataset, DataLoader
 
 from benchmarks.speed_data import make_tree, photographs
 from benchmarks.speed_references import BATCH, EPSILON, bare_epoch, image_folder, script_seconds
-from benchmarks.speed_timing import DEVICE, EpochClock, EpochProfile, Timer, new_trainer, now, our_epoch, timed
+from benchmarks.speed_timing import (
+    DEVICE,
+    EpochClock,
+    EpochProfile,
+    Timer,
+    as_the_command,
+    new_trainer,
+    now,
+    our_epoch,
+    timed,
+)
 from cross_learning import Agnostic, Consensus, FunctionalCrossLearning, ParametricCrossLearning
-from cross_learning.cli.allocator import keep_freed_memory
 from datamodules import DomainFolderDataModule, SyntheticRegressionDataModule
 
 Row = tuple[str, float, float | None]
@@ -150,13 +157,6 @@ def _second_run(data: Any) -> tuple[float, float, float]:
     status = dict(line.split(":") for line in Path("/proc/self/status").read_text().splitlines())
     per_image = 1e6 * clock.seconds[0] / sum(data.spec["counts"])
     return clock.start - start, per_image, int(status["RssAnon"].split()[0]) / 1024
-
-
-def as_the_command() -> None:
-    """Set up this process as `cross-learning` does its own, and leave only the table in the output."""
-    keep_freed_memory()
-    warnings.simplefilter("ignore")
-    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
 
 
 def main(args: list[str] | None = None) -> None:

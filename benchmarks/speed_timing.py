@@ -1,16 +1,27 @@
 """Clocks for calls and for the epochs of a fit."""
 
 import gc
+import logging
 import statistics
 import time
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from lightning.pytorch import Callback, Trainer
 
+from cross_learning.cli.allocator import keep_freed_memory
+
 Timer = Callable[[], float]
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def as_the_command() -> None:
+    """Set up this process as `cross-learning` does its own, and leave only the table in the output."""
+    keep_freed_memory()
+    warnings.simplefilter("ignore")
+    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
 
 
 def now() -> float:

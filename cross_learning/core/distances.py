@@ -18,6 +18,11 @@ def l2(a: Tensor, b: Tensor) -> Tensor:
     return torch.linalg.vector_norm(a.softmax(-1) - b.softmax(-1), dim=-1)
 
 
+def l2_squared(a: Tensor, b: Tensor) -> Tensor:
+    """|softmax(a) - softmax(b)|_2 squared, from 0 to 2. Unlike a norm's, its gradient fades as the two agree."""
+    return (a.softmax(-1) - b.softmax(-1)).square().sum(-1)
+
+
 def kl(a: Tensor, b: Tensor) -> Tensor:
     """(KL(p, q) + KL(q, p)) / 2 for p = softmax(a) and q = softmax(b). It keeps its gradient when p and q saturate."""
     log_p, log_q = a.log_softmax(-1), b.log_softmax(-1)
@@ -40,5 +45,5 @@ def absolute(a: Tensor, b: Tensor) -> Tensor:
     return (a - b).abs().mean(-1)
 
 
-FOR_CLASSES: dict[str, Distance] = {"kl": kl, "l1": l1, "l2": l2, "logits": logits}
+FOR_CLASSES: dict[str, Distance] = {"kl": kl, "l1": l1, "l2": l2, "l2_squared": l2_squared, "logits": logits}
 DISTANCES: dict[str, Distance] = {**FOR_CLASSES, "squared": squared, "absolute": absolute}

@@ -66,14 +66,23 @@ def small_cnn(input_shape: Sequence[int], num_outputs: int, widths: Sequence[int
     return nn.Sequential(*layers, _pooling(sides, cells), nn.Flatten(), head)
 
 
-def alexnet(input_shape: Sequence[int], num_outputs: int, dropout: float = 0.5) -> nn.Module:
-    """The paper's network: torchvision's AlexNet, untrained, with its last hidden layer cut to 256 units."""
+def alexnet(input_shape: Sequence[int], num_outputs: int, dropout: float = 0.5, he_init: bool = False) -> nn.Module:
+    """The paper's network: torchvision's AlexNet, untrained, with its last hidden layer cut to 256 units.
+
+    Args:
+        he_init: Draw the hidden layers' weights so that they keep the signal's size. Under torch's own
+            initialisation it shrinks in every layer, and plain SGD is slow to start.
+    """
     from torchvision.models import AlexNet  # slow to import
 
     require(_channels("alexnet", input_shape, 63) == 3, "alexnet needs colour images. Use small_cnn.")
     network = AlexNet(num_outputs, dropout)
     network.classifier[4], network.classifier[6] = nn.Linear(4096, 256), nn.Linear(256, num_outputs)
     network.avgpool = nn.Identity() if list(input_shape[1:]) == [224, 224] else _AdaptivePool(6)
+    for layer in (*network.features, *network.classifier[:-1]) if he_init else ():
+        if isinstance(layer, nn.Conv2d | nn.Linear) and layer.bias is not None:
+            nn.init.kaiming_normal_(layer.weight, nonlinearity="relu")
+            nn.init.zeros_(layer.bias)
     return network
 
 

@@ -1,0 +1,27 @@
+"""Run the paper's comparison on Office-Home or another domain/class/image tree. It continues where it stopped."""
+
+import argparse
+from pathlib import Path
+
+from benchmarks.paper.choices import settle
+from benchmarks.paper.runs import Runner
+
+
+def main(args: list[str] | None = None) -> None:
+    """Print the tables of docs/paper.md, and draw its figure."""
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="the tree, or a zip of it")
+    parser.add_argument("work", type=Path, help="receives results.jsonl and paper.svg")
+    parser.add_argument("--choices", action="store_true", help="do the short runs on validation images instead")
+    parser.add_argument("--jobs", type=int, default=1, help="runs at a time, on one GPU or one core each")
+    parser.add_argument("--image_size", type=int, help="in place of the paper's 224")
+    parser.add_argument("--most_epochs", type=int, help="cut every run short, to try the command")
+    options = parser.parse_args(args)
+    options.work.mkdir(parents=True, exist_ok=True)
+    data = {"image_size": options.image_size} if options.image_size else {}
+    runner = Runner(options.data, options.work / "results.jsonl", options.jobs, data, options.most_epochs)
+    settle(runner)
+
+
+if __name__ == "__main__":
+    main()

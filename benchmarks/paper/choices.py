@@ -1,0 +1,64 @@
+"""Settle what the paper leaves open, in short runs that are scored on a fifth of the training images."""
+
+import itertools
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from benchmarks.paper.runs import PRESET, Result, Run, Runner, from_preset
+from cross_learning.core.distances import l1
+
+SHORT, LONG, LAST = 30, 100, 5  # epochs of a short run, of a baseline, and those that a score is the mean of
+SEED = 100  # none of the comparison's
+BATCH_SIZES = (32, 64, 128)
+DISTANCES = ("l1", "benchmarks.paper.choices.half_l1", "l2", "l2_squared", "absolute")
+RECIPE_RATES = (0.0001, 0.0003, 0.001)
+
+
+def half_l1(a: Tensor, b: Tensor) -> Tensor:
+    """The total variation distance."""
+    return l1(a, b) / 2
+
+
+def score(result: Result, epoch: int | None = None) -> float:
+    """Validation accuracy in percent, over the epochs up to this one. A run that went to NaN has none."""
+    accuracies = [scores["val/accuracy"] for scores in result["curves"][:epoch][-LAST:]]
+    return 0.0 if "error" in result else 100 * float(np.mean(accuracies))
+
+
+def _largest(result: Result, tag: str) -> float:
+    return max((value for name, value in (result["curves"] or [{}])[-1].items() if name.startswith(tag)), default=0)
+
+
+def settle(runner: Runner) -> None:
+    """Choose the initialisation and the batch size on consensus, and with them the norm. Print all scores."""
+
+    def run(kind: str, he_init: bool, batch_size: int, epochs: int = SHORT, **changes: Any) -> Run:
+        network = {"class_path": "alexnet", "init_args": {"he_init": he_init}}
+        data = PRESET["data"]["init_args"] | {"batch_size": batch_size}
+        return Run(kind, from_preset(kind, network=network, **changes), epochs, SEED, True, data)
+
+    pairs = itertools.product((False, True), BATCH_SIZES)
+    starts = runner.results({pair: run("Consensus", *pair, weighting="sample") for pair in pairs})
+    best = max(starts, key=lambda pair: score(starts[pair]))
+    baselines = {
+        "consensus": run("Consensus", *best, LONG, weighting="sample"),
+        "agnostic": run("Agnostic", *best, LONG),
+    }
+    norms = {name: run("FunctionalCrossLearning", *best, distance=name) for name in DISTANCES}
+    recipe = {"optimizer": "adamw", "weight_decay": 0.05, "scheduler": "cosine"}
+    rates = {lr: run("Consensus", *best, lr=lr, **recipe) for lr in RECIPE_RATES}
+    results = runner.results(baselines | norms | rates)
+    for (he_init, batch_size), result in starts.items():
+        print(f"consensus, he_init {he_init}, batch {batch_size}: {score(result):.1f}")
+    for name in norms:
+        ends = (f"largest {tag} {_largest(results[name], tag):.3g}" for tag in ("multiplier", "distance"))
+        print(f"functional, {name}: {score(results[name]):.1f}, {', '.join(ends)}")
+    for lr in rates:
+        print(f"consensus with AdamW at {lr}: {score(results[lr]):.1f}")
+    for name in baselines:
+        print(
+            f"{name} by epoch:", *(f"{epoch}: {score(results[name], epoch):.1f}" for epoch in range(10, LONG + 1, 10))
+        )
+    print("The separate networks' distances from their mean, in weights:", results["agnostic"].get("spread"))
