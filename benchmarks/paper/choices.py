@@ -13,6 +13,7 @@ SHORT, LONG, LAST = 30, 100, 5  # epochs of a short run, of a baseline, and thos
 SEED = 100  # none of the comparison's
 BATCH_SIZES = (32, 64, 128)
 DISTANCES = ("l1", "benchmarks.paper.choices.half_l1", "l2", "l2_squared", "absolute")
+SHARES = (0.03, 0.1, 0.3, 0.6)  # of the distance at which the separate networks' weights end from their mean
 RECIPE_RATES = (0.0001, 0.0003, 0.001)
 
 
@@ -31,11 +32,17 @@ def _largest(result: Result, tag: str) -> float:
     return max((value for name, value in (result["curves"] or [{}])[-1].items() if name.startswith(tag)), default=0)
 
 
-def settle(runner: Runner) -> None:
-    """Choose the initialisation and the batch size on consensus, and with them the norm. Print all scores."""
+def _levelled_at(result: Result) -> int:
+    """The first multiple of ten epochs whose score is within a point of the best."""
+    scores = {epoch: score(result, epoch) for epoch in range(10, LONG + 1, 10)}
+    return next(epoch for epoch, value in scores.items() if value >= max(scores.values()) - 1)
+
+
+def settle(runner: Runner) -> dict[str, Any]:
+    """Choose the initialisation and the batch size on consensus, and with them the rest. Print all scores."""
 
     def run(kind: str, he_init: bool, batch_size: int, epochs: int = SHORT, **changes: Any) -> Run:
-        network = {"class_path": "alexnet", "init_args": {"he_init": he_init}}
+        network = {"class_path": "alexnet", "init_args": {"he_init": he_init, "stretch": False}}
         data = PRESET["data"]["init_args"] | {"batch_size": batch_size}
         return Run(kind, from_preset(kind, network=network, **changes), epochs, SEED, True, data)
 
@@ -61,4 +68,12 @@ def settle(runner: Runner) -> None:
         print(
             f"{name} by epoch:", *(f"{epoch}: {score(results[name], epoch):.1f}" for epoch in range(10, LONG + 1, 10))
         )
-    print("The separate networks' distances from their mean, in weights:", results["agnostic"].get("spread"))
+    binding = [name for name in norms if _largest(results[name], "multiplier")]
+    return {
+        "he_init": best[0],
+        "batch_size": best[1],
+        "distance": max(binding or norms, key=lambda name: score(results[name])),
+        "recipe_lr": max(rates, key=lambda lr: score(results[lr])),
+        "epochs": max(_levelled_at(results[name]) for name in baselines),
+        "parametric": [float(f"{share * np.mean(results['agnostic']['spread']):.2g}") for share in SHARES],
+    }

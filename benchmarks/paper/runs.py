@@ -2,6 +2,7 @@
 
 import json
 import multiprocessing
+import re
 import time
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from dataclasses import asdict, dataclass, field
@@ -46,8 +47,10 @@ class _Curves(Callback):
         self.epochs: list[dict[str, float]] = []
 
     def on_train_epoch_end(self, trainer: Any, _: Any) -> None:
-        wanted = ("train/loss", "train/accuracy", "val/accuracy", "multiplier/", "distance/")
-        self.epochs.append({k: round(float(v), 4) for k, v in trainer.callback_metrics.items() if k.startswith(wanted)})
+        wanted = r"train/loss|(train|val)/accuracy|(multiplier|distance)/.*"
+        self.epochs.append(
+            {k: round(float(v), 4) for k, v in trainer.callback_metrics.items() if re.fullmatch(wanted, k)}
+        )
 
 
 def _train(run: Run, root: Path) -> Result:
@@ -81,6 +84,10 @@ class Runner:
 
     def __init__(self, root: Path, file: Path, jobs: int, data: dict[str, Any], most_epochs: int | None) -> None:
         self.root, self.file, self.jobs, self.data, self.most_epochs = root, file, jobs, data, most_epochs
+
+    def count_domains(self) -> int:
+        """It also fills the cache of decoded images, which the runs then share."""
+        return len(DomainFolderDataModule(self.root, **PRESET["data"]["init_args"] | self.data).spec["domains"])
 
     def results(self, runs: dict[Any, Run]) -> dict[Any, Result]:
         """Each run's result, by the same keys."""

@@ -66,12 +66,16 @@ def small_cnn(input_shape: Sequence[int], num_outputs: int, widths: Sequence[int
     return nn.Sequential(*layers, _pooling(sides, cells), nn.Flatten(), head)
 
 
-def alexnet(input_shape: Sequence[int], num_outputs: int, dropout: float = 0.5, he_init: bool = False) -> nn.Module:
+def alexnet(
+    input_shape: Sequence[int], num_outputs: int, dropout: float = 0.5, he_init: bool = False, stretch: bool = True
+) -> nn.Module:
     """The paper's network: torchvision's AlexNet, untrained, with its last hidden layer cut to 256 units.
 
     Args:
         he_init: Draw the hidden layers' weights so that they keep the signal's size. Under torch's own
             initialisation it shrinks in every layer, and plain SGD is slow to start.
+        stretch: Bring the last feature map to the 6 x 6 that it has at 224 px, even if it is smaller. Without that,
+            small images are several times cheaper.
     """
     from torchvision.models import AlexNet  # slow to import
 
@@ -79,6 +83,8 @@ def alexnet(input_shape: Sequence[int], num_outputs: int, dropout: float = 0.5, 
     network = AlexNet(num_outputs, dropout)
     network.classifier[4], network.classifier[6] = nn.Linear(4096, 256), nn.Linear(256, num_outputs)
     network.avgpool = nn.Identity() if list(input_shape[1:]) == [224, 224] else _AdaptivePool(6)
+    if not stretch and (cells := math.prod((side - 31) // 32 for side in input_shape[1:])) < 36:
+        network.avgpool, network.classifier[1] = nn.Identity(), nn.Linear(256 * cells, 4096)
     for layer in (*network.features, *network.classifier[:-1]) if he_init else ():
         if isinstance(layer, nn.Conv2d | nn.Linear) and layer.bias is not None:
             nn.init.kaiming_normal_(layer.weight, nonlinearity="relu")

@@ -5,23 +5,19 @@
 phi(x) is a few features that g computes anyway, so the departures have low rank and one pass serves g and every f_t.
 """
 
-import copy
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from cross_learning.core.networks.building import last_linear, probe
 from cross_learning.core.networks.table import TableNetwork
 from cross_learning.core.task_networks.base import TaskNetworks
-from cross_learning.errors import require
 
 
-def make_adapters(network: nn.Module, count: int, example: Any, **options: Any) -> "Adapters":
-    """The adapters that suit a network."""
-    kind: Any = TableAdapters if isinstance(network, TableNetwork) else LastLayerAdapters
-    return kind(network, count, example, **options)
+def _is_per_domain(name: str) -> bool:
+    """Whether a parameter has the domains along its second axis."""
+    return name.rpartition(".")[2] in ("levels", "slopes", "per_domain")
 
 
 class Adapters(TaskNetworks):
@@ -45,14 +41,16 @@ class Adapters(TaskNetworks):
 
     @torch.no_grad()
     def start_from(self, central: nn.Module) -> None:
-        self.levels.zero_()
-        self.slopes.zero_()
+        for name, values in self.named_parameters():
+            if _is_per_domain(name):
+                values.zero_()
 
     def copy_domains(self, other: TaskNetworks, places: Sequence[int]) -> None:
         """Take over other adapters, whose domain `places[t]` is our t. Where that is -1, start from the centre."""
         state = other.state_dict()
-        for name in ("levels", "slopes"):
-            state[name] = torch.cat([state[name], torch.zeros_like(state[name][:, :1])], 1)[:, places]
+        for name, values in state.items():
+            if _is_per_domain(name):
+                state[name] = torch.cat([values, torch.zeros_like(values[:, :1])], 1)[:, places]
         self.load_state_dict(state)
 
     def parameter_groups(self) -> list[dict[str, Any]]:
@@ -90,43 +88,3 @@ class _AdaptedTable(nn.Module):
     def forward(self, inputs: Tensor) -> Tensor:
         outputs, features = self.central.members(inputs)
         return self.central.mix(outputs + self.levels[:, None] + features @ self.slopes.mT)
-
-
-class LastLayerAdapters(Adapters):
-    """For any network that ends in nn.Linear: a low-rank update of that layer, along directions that all domains share.
-
-    Args:
-        rank: How many directions are learned.
-    """
-
-    def __init__(self, network: nn.Module, count: int, example: Any, rank: int = 16) -> None:
-        head = network.get_submodule(name := last_linear(network))
-        problem = (
-            "Adapters need a network whose output comes straight from its last nn.Linear, with a bias. Use copies."
-        )
-        require(isinstance(head, nn.Linear) and head.bias is not None, problem)
-        assert isinstance(head, nn.Linear)
-        super().__init__(network, count, 1, head.out_features, min(rank, head.in_features))
-        self._head, self.directions = name, nn.Linear(head.in_features, self.slopes.shape[-1], bias=False)
-        nn.init.orthogonal_(self.directions.weight)
-        moved = self.network(0)
-        moved.get_submodule(name).get_parameter("bias").data += 1
-        require(torch.allclose(probe(moved, example), probe(network, example) + 1, atol=1e-4), problem)
-
-    def with_central(self, inputs: Any, domains: Tensor) -> tuple[Tensor, Tensor]:
-        hidden, (network,) = [], self._central
-        with network.get_submodule(self._head).register_forward_pre_hook(lambda _, args: hidden.append(args[0])):
-            central = network(inputs)
-        return central + self.departures(self.directions(hidden[-1])[None], domains)[0][0], central
-
-    @torch.no_grad()
-    def network(self, domain: int) -> nn.Module:
-        """A copy of the central network with the domain's update merged in."""
-        merged = copy.deepcopy(self._central[0])
-        head = merged.get_submodule(self._head)
-        head.get_parameter("weight").add_(self.slopes[0, domain] @ self.directions.weight)
-        head.get_parameter("bias").add_(self.levels[0, domain])
-        return merged
-
-    def shared_parts(self) -> list[nn.Module]:
-        return [self.directions]

@@ -1,0 +1,185 @@
+"""Adapters for any network: one set of weights, and for each domain a change to its head and to chosen layers."""
+
+import contextlib
+import copy
+import fnmatch
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal, cast
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from cross_learning.core.networks.building import evaluating, last_linear, map_inputs, probe
+from cross_learning.core.networks.table import TableNetwork
+from cross_learning.core.task_networks.adapters import Adapters, TableAdapters
+from cross_learning.core.task_networks.passes import Call, TwoPasses, trace
+from cross_learning.core.task_networks.updates import LowRank, Update, agree, update_for
+from cross_learning.errors import require
+
+Layers = str | int | Sequence[str]
+_HEAD_RANK, _INNER_RANK = 16, 4
+
+
+def make_adapters(network: nn.Module, count: int, example: Any, **options: Any) -> Adapters:
+    """The adapters that suit a network."""
+    kind: Any = TableAdapters if isinstance(network, TableNetwork) else LayerAdapters
+    return kind(network, count, example, **options)
+
+
+class LayerAdapters(Adapters):
+    """For a network that ends in nn.Linear. Low-rank updates lie along directions that all domains share.
+
+    Args:
+        layers: What is adapted beside the head: nothing (head), all, the last so many linear and convolutional layers
+            with the normalisation layers after them, or the modules with these names, which may hold a *.
+        rank: How many directions each layer learns. By default 16 in the head and 4 elsewhere.
+        shared: Whether the network's weights before its head are trained or frozen.
+        lr_factor: The adapters' learning rate, as a multiple of `lr`.
+    """
+
+    def __init__(
+        self,
+        network: nn.Module,
+        count: int,
+        example: Any,
+        rank: int | None = None,
+        layers: Layers = "head",
+        shared: Literal["trained", "frozen"] = "trained",
+        lr_factor: float = 1.0,
+    ) -> None:
+        require(rank is None or (isinstance(rank, int) and rank > 0), f"The adapters' rank is {rank}. Give 1 or more.")
+        require(shared in ("trained", "frozen"), f"The adapters' shared is {shared!r}. Give trained or frozen.")
+        require(0 < float(lr_factor) < math.inf, f"The adapters' lr_factor is {lr_factor}. Give a positive number.")
+        head: Any = network.get_submodule(name := last_linear(network))
+        problem = (
+            "Adapters need a network whose output comes straight from its last nn.Linear, with a bias. Use copies."
+        )
+        require(isinstance(head, nn.Linear) and head.bias is not None, problem)
+        super().__init__(network, count, 1, head.out_features, min(rank or _HEAD_RANK, head.in_features))
+        self._head, self.directions = name, nn.Linear(head.in_features, self.slopes.shape[-1], bias=False)
+        nn.init.orthogonal_(self.directions.weight)
+        self._lr_factor, self._names, self.updates = float(lr_factor), list[str](), nn.ModuleList()
+        require(self._merges_exactly(example), problem)
+        if layers != "head":
+            self._adapt_layers(layers, example, count, rank or _INNER_RANK)
+        if shared == "frozen":
+            _freeze(network, head)
+
+    def _adapt_layers(self, layers: Layers, example: Any, count: int, rank: int) -> None:
+        (network,), found = self._central, {}
+        calls = trace(network, example)
+        for call in _with_rows_first(calls, trace(network, map_inputs(lambda x: torch.cat([x, x]), example))):
+            layer = network.get_submodule(call.name)
+            if call.name not in (self._head, *found) and not list(layer.children()):
+                with evaluating(layer):
+                    found[call.name] = update_for(layer, call.inputs[0], count, rank)
+        found = {name: update for name, update in found.items() if update is not None}
+        self._names = _chosen(layers, found)
+        self.updates.extend(found[name] for name in self._names)
+        self._passes = TwoPasses(network, calls, self._names)
+        require(
+            self._merges_exactly(example),
+            f"With adapters in {layers}, this network gives other outputs than its merged copies. It may use a layer's "
+            "weights without calling the layer, or mix its rows. Name other layers, or use copies.",
+        )
+
+    @torch.no_grad()
+    def _merges_exactly(self, example: Any) -> bool:
+        """Try a domain with random adapters, in one pass and as a merged network."""
+        (network,), trial = self._central, torch.Generator().manual_seed(0)
+        for values in (self.levels, self.slopes, *(cast(Update, update).per_domain for update in self.updates)):
+            values[:, 0].normal_(std=0.1, generator=trial)
+        with evaluating(network):
+            outputs, central = self.with_central(example, torch.zeros(2, dtype=torch.long))
+        exact = agree(outputs - central, probe(self.network(0), example) - central)
+        self.start_from(network)
+        return exact
+
+    @contextlib.contextmanager
+    def _changes(self, domains: Tensor, hidden: list[Tensor]) -> Iterator[None]:
+        """Give each row its domain's layers, and note what the head is given."""
+        at = self._central[0].get_submodule
+        with contextlib.ExitStack() as hooks:
+            hooks.enter_context(at(self._head).register_forward_pre_hook(lambda _, args: hidden.append(args[0])))
+            for name, update in zip(self._names, self.updates, strict=True):
+
+                def change(_: nn.Module, args: tuple[Tensor, ...], outputs: Tensor, update: Any = update) -> Tensor:
+                    return update(args[0], outputs, domains)
+
+                hooks.enter_context(at(name).register_forward_hook(change))
+            yield
+
+    def with_central(self, inputs: Any, domains: Tensor) -> tuple[Tensor, Tensor]:
+        hidden: list[Tensor] = []
+        (network,), changes = self._central, self._changes(domains, hidden)
+        if self._names:
+            central, outputs = self._passes(network, inputs, changes)
+        else:
+            with changes:
+                central = outputs = network(inputs)
+        return outputs + self.departures(self.directions(hidden[-1])[None], domains)[0][0], central
+
+    @torch.no_grad()
+    def network(self, domain: int) -> nn.Module:
+        """A copy of the central network with the domain's updates merged in."""
+        merged = copy.deepcopy(self._central[0])
+        for name, update in zip(self._names, self.updates, strict=True):
+            cast(Update, update).merge(merged.get_submodule(name), domain)
+        head = merged.get_submodule(self._head)
+        head.get_parameter("weight").add_(self.slopes[0, domain] @ self.directions.weight)
+        head.get_parameter("bias").add_(self.levels[0, domain])
+        return merged
+
+    def shared_parts(self) -> list[nn.Module]:
+        return [self.directions, *(update.directions for update in self.updates if isinstance(update, LowRank))]
+
+    def parameter_groups(self) -> list[dict[str, Any]]:
+        return [group | {"lr_factor": self._lr_factor} for group in super().parameter_groups()]
+
+
+def _with_rows_first(calls: list[Call], doubled: list[Call]) -> list[Call]:
+    """The calls whose one input grows with the batch along its first axis, unlike a table of positions."""
+
+    def lengths(calls: list[Call]) -> dict[str, int]:
+        single = (call for call in calls if len(call.inputs) == 1 and isinstance(call.inputs[0], Tensor))
+        return {call.name: len(call.inputs[0]) for call in single if call.inputs[0].ndim}
+
+    before, after = lengths(calls), lengths(doubled)
+    return [call for call in calls if call.name in before and after.get(call.name) == 2 * before[call.name]]
+
+
+def _chosen(layers: Layers, found: dict[str, Any]) -> list[str]:
+    """The names that an option stands for, among those that can be adapted, in the order in which they run."""
+    names = list(found)
+    require(names, "The network has no layer to adapt before its head. Set the adapters' layers to head.")
+    if layers == "all":
+        return names
+    if isinstance(layers, int):
+        require(layers > 0, f"The adapters' layers is {layers}. Give 1 or more, head, all, or names.")
+        starts = [place for place, name in enumerate(names) if isinstance(found[name], LowRank)]
+        return names[starts[-layers] :] if layers <= len(starts) else names
+    chosen: set[str] = set()
+    for pattern in map(str, [layers] if isinstance(layers, str) else layers):
+        matches = [name for name in names if any(fnmatch.fnmatchcase(name, p) for p in (pattern, f"{pattern}.*"))]
+        require(
+            matches,
+            f"No layer named {pattern!r} can be adapted. Give head, all, a number, or names such as "
+            f"{', '.join(names[-6:])}.",
+        )
+        chosen.update(matches)
+    require(chosen, "The adapters' layers is empty. Give head, all, a number, or names.")
+    return [name for name in names if name in chosen]
+
+
+def _freeze(network: nn.Module, head: nn.Module) -> None:
+    network.requires_grad_(False)
+    head.requires_grad_(True)
+    for layer in network.modules():
+        if isinstance(layer, _BatchNorm):
+            layer.register_forward_pre_hook(_keep_statistics)
+
+
+def _keep_statistics(layer: nn.Module, inputs: object) -> None:
+    layer.eval()

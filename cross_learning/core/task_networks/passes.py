@@ -1,0 +1,191 @@
+"""Run any network a second time with some layers changed, and take from the first pass all that can be taken."""
+
+import contextlib
+import copy
+import functools
+from collections import deque
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from cross_learning.core.networks.building import probe
+from cross_learning.errors import require
+
+
+@dataclass(eq=False)
+class Call:
+    """One run of a module within a pass. `start` and `end` count the calls that had begun by then."""
+
+    name: str
+    inputs: tuple[Any, ...]
+    parent: "Call | None"
+    start: int
+    end: int = 0
+    outputs: Any = None
+    version: int = 0
+
+    @property
+    def overwritten(self) -> bool:
+        """Whether the network went on to change the outputs in place."""
+        return isinstance(self.outputs, Tensor) and self.outputs._version != self.version
+
+
+def trace(network: nn.Module, example: Any) -> list[Call]:
+    """The modules that run on an example, in the order in which they begin."""
+    calls: list[Call] = []
+    running: list[Call] = []
+
+    def begin(name: str, _: nn.Module, inputs: tuple[Any, ...]) -> None:
+        running.append(Call(name, inputs, running[-1] if running else None, len(calls)))
+        calls.append(running[-1])
+
+    def end(_: nn.Module, inputs: Any, outputs: Any) -> None:
+        call = running.pop()
+        call.end, call.outputs, call.version = len(calls), outputs, getattr(outputs, "_version", 0)
+
+    with contextlib.ExitStack() as hooks:
+        for name, module in network.named_modules():
+            hooks.enter_context(module.register_forward_pre_hook(functools.partial(begin, name)))
+            hooks.enter_context(module.register_forward_hook(end))
+        probe(network, example)
+    return calls
+
+
+class _Carrier:
+    """Runs in place of a module's forward in both passes, and carries something from the first to the second."""
+
+    def __init__(self, layer: nn.Module) -> None:
+        self.layer, self.kept = layer, deque[Any]()
+
+    def first(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError
+
+    def second(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError
+
+    @contextlib.contextmanager
+    def in_place(self, second: bool) -> Iterator[None]:
+        attributes, forward = vars(self.layer), self.layer.forward
+        earlier = {"forward": attributes["forward"]} if "forward" in attributes else {}
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            if second and not self.kept:  # the first pass skipped this module, as some networks do at random
+                return forward(*args, **kwargs)
+            return (self.second if second else self.first)(forward, *args, **kwargs)
+
+        attributes["forward"] = run
+        try:
+            yield
+        finally:
+            del attributes["forward"]
+            attributes.update(earlier)
+
+
+class _Outputs(_Carrier):
+    def __init__(self, layer: nn.Module, overwritten: bool) -> None:
+        super().__init__(layer)
+        self.overwritten = overwritten
+
+    def first(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        outputs = forward(*args, **kwargs)
+        self.kept.append(outputs.clone() if self.overwritten else outputs)
+        return outputs
+
+    def second(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return self.kept.popleft()
+
+
+class _Statistics(_Carrier):
+    """BatchNorm takes no gradient through statistics that it is given, so they go into a twin's weight and bias."""
+
+    def __init__(self, layer: nn.Module, twin: nn.Module) -> None:
+        super().__init__(layer)
+        self.twin = twin
+        require(
+            not isinstance(layer, nn.SyncBatchNorm),
+            "Adapters before a BatchNorm layer use each rank's own statistics. Leave `sync_batchnorm` out.",
+        )
+
+    def first(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self.kept.append(_Moments.apply(args[0]))
+        return forward(*args, **kwargs)
+
+    def second(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        layer: Any = self.layer
+        mean, variance = self.kept.popleft()
+        factors = (variance + layer.eps).rsqrt() * (layer.weight if layer.affine else 1)
+        neutral = {"running_mean": torch.zeros_like(mean), "running_var": torch.full_like(mean, 1 - layer.eps)}
+        affine = {"weight": factors, "bias": (layer.bias if layer.affine else 0) - mean * factors}
+        return torch.func.functional_call(self.twin, neutral | affine, args, kwargs)
+
+
+class _Moments(torch.autograd.Function):
+    """Each channel's mean and variance, by BatchNorm's own kernel. On a CPU, torch.var_mean is many times slower."""
+
+    @staticmethod
+    def forward(context: Any, values: Tensor) -> tuple[Tensor, Tensor]:
+        wide = values.to(torch.promote_types(values.dtype, torch.float32))
+        mean, variance = torch.batch_norm_update_stats(wide, None, None, 0.0)
+        context.save_for_backward(values, mean)
+        return mean, variance
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> Tensor:
+        values, mean = context.saved_tensors
+        by_mean, by_variance = (gradient * (len(mean) / values.numel()) for gradient in gradients)
+        shape = (-1, *[1] * (values.ndim - 2))
+        return torch.addcmul((by_mean - 2 * by_variance * mean).view(shape), values, 2 * by_variance.view(shape))
+
+
+class _Draws(_Carrier):
+    """Puts the random generator back to where it stood when this module first ran."""
+
+    def first(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        device = next(self.layer.parameters()).device
+        self.generator: Any = torch if device.type == "cpu" else torch.get_device_module(device)
+        self.kept.append(self.generator.get_rng_state())
+        return forward(*args, **kwargs)
+
+    def second(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self.generator.set_rng_state(self.kept.popleft())
+        return forward(*args, **kwargs)
+
+
+class TwoPasses:
+    """The second pass differs from the first by the changed layers alone.
+
+    From the first it takes the outputs of the trunk (the modules that finish before the first changed layer),
+    BatchNorm's statistics and dropout's draws. So the trunk runs once, forwards and backwards.
+    """
+
+    def __init__(self, network: nn.Module, calls: list[Call], changed: Collection[str]) -> None:
+        first = next(call for call in calls if call.name in changed)
+        outermost = [call for call in calls if call.parent and call.end <= first.start < call.parent.end]
+        elsewhere = {call.name for call in calls if call not in outermost}
+        self._first, self._overwritten = first.name, {call.name for call in outermost if call.overwritten}
+        self._trunk = {call.name for call in outermost} - elsewhere
+        late = {call.name for call in calls[first.start :]}
+        early = {call.name for call in calls} - late
+        self._twins = {
+            name: copy.deepcopy(layer).eval()
+            for name, layer in network.named_modules()
+            if isinstance(layer, _BatchNorm) and name not in early
+        }
+
+    def __call__(self, network: nn.Module, inputs: Any, changes: contextlib.AbstractContextManager) -> list[Any]:
+        """The network's outputs as it is, and within `changes`."""
+        at = network.get_submodule
+        carriers: list[_Carrier] = [_Outputs(at(name), name in self._overwritten) for name in self._trunk]
+        carriers += [_Statistics(at(name), twin) for name, twin in self._twins.items() if at(name).training]
+        carriers += [_Draws(at(self._first))] if network.training else []
+        outputs = []
+        for context in (contextlib.nullcontext(), changes):
+            with contextlib.ExitStack() as stack, context:
+                for carrier in carriers:
+                    stack.enter_context(carrier.in_place(second=context is changes))
+                outputs.append(network(inputs))
+        return outputs

@@ -1,0 +1,103 @@
+"""Each domain's change to one layer. It is applied to the outputs of mixed rows, or merged into the layer's weights."""
+
+import abc
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+LINEAR = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+
+
+class Update(nn.Module, abc.ABC):
+    """`per_domain` has the domains along its second axis, and at zero the layer is as it was."""
+
+    per_domain: nn.Parameter
+
+    @abc.abstractmethod
+    def forward(self, inputs: Tensor, outputs: Tensor, domains: Tensor) -> Tensor:
+        """The layer's outputs for each row's domain. A row may span several places of the first axis, as windows do."""
+
+    @abc.abstractmethod
+    def merged(self, layer: Any, domain: int) -> dict[str, Tensor]:
+        """A domain's values of the layer's parameters."""
+
+    @torch.no_grad()
+    def merge(self, layer: nn.Module, domain: int) -> None:
+        """Make the layer a domain's. It gets new parameters, since other layers may be tied to the old ones."""
+        for name, values in self.merged(layer, domain).items():
+            setattr(layer, name, nn.Parameter(values, layer.get_parameter(name).requires_grad))
+
+
+class LowRank(Update):
+    """W + U_t V for a linear or convolutional layer. All domains share the directions V, and each has its own U_t."""
+
+    def __init__(self, layer: Any, count: int, rank: int) -> None:
+        super().__init__()
+        rank = min(rank, layer.weight[0].numel())
+        self.axis = -1 if isinstance(layer, nn.Linear) else 1
+        self.directions = copy.deepcopy(layer)  # which keeps its stride and its way of padding
+        directions = nn.init.orthogonal_(layer.weight.new_empty(rank, *layer.weight.shape[1:]))
+        self.directions.weight, self.directions.bias = nn.Parameter(directions), None
+        self.per_domain = nn.Parameter(layer.weight.new_zeros(1, count, rank, len(layer.weight)))
+
+    def forward(self, inputs: Tensor, outputs: Tensor, domains: Tensor) -> Tensor:
+        own = self.per_domain[0].index_select(0, domains)
+        outputs, features = outputs.movedim(self.axis, -1), self.directions(inputs).movedim(self.axis, -1)
+        by_row = (values.reshape(own.shape[0], -1, values.shape[-1]) for values in (outputs, features))
+        return torch.baddbmm(next(by_row), next(by_row), own).view_as(outputs).movedim(-1, self.axis)
+
+    def merged(self, layer: Any, domain: int) -> dict[str, Tensor]:
+        return {"weight": layer.weight + torch.tensordot(self.per_domain[0, domain].T, self.directions.weight, 1)}
+
+
+class ScaleAndShift(Update):
+    """A factor and an offset for each channel of a normalisation layer. One without a bias gets only the factor."""
+
+    def __init__(self, layer: Any, count: int, axis: int) -> None:
+        super().__init__()
+        self.axis, self.shifts = axis, getattr(layer, "bias", None) is not None
+        self.per_domain = nn.Parameter(layer.weight.new_zeros(1, count, 1 + self.shifts, len(layer.weight)))
+
+    def forward(self, inputs: Tensor, outputs: Tensor, domains: Tensor) -> Tensor:
+        own, outputs = self.per_domain[0].index_select(0, domains).to(outputs.dtype), outputs.movedim(self.axis, -1)
+        by_row, factors = outputs.reshape(own.shape[0], -1, own.shape[2]), 1 + own[:, :1]
+        by_row = torch.addcmul(own[:, 1:], by_row, factors) if self.shifts else by_row * factors
+        return by_row.view_as(outputs).movedim(-1, self.axis)
+
+    def merged(self, layer: Any, domain: int) -> dict[str, Tensor]:
+        own = self.per_domain[0, domain]
+        bias = {"bias": layer.bias * (1 + own[0]) + own[1]} if self.shifts else {}
+        return {"weight": layer.weight * (1 + own[0])} | bias
+
+
+def _candidates(layer: nn.Module, outputs: Tensor, count: int, rank: int) -> Iterator[Update]:
+    weight = dict(layer.named_parameters(recurse=False)).get("weight")
+    if weight is not None and isinstance(layer, LINEAR) and getattr(layer, "groups", 1) == 1:
+        yield LowRank(layer, count, rank)
+    elif weight is not None and weight.ndim == 1 and outputs.ndim > 1:
+        yield from (ScaleAndShift(layer, count, axis) for axis in (1, -1) if outputs.shape[axis] == len(weight))
+
+
+def agree(a: Tensor, b: Tensor) -> bool:
+    """Whether two results differ by no more than rounding."""
+    return a.shape == b.shape and bool((a - b).norm() <= 1e-3 * b.norm())
+
+
+@torch.no_grad()
+def update_for(layer: nn.Module, inputs: Tensor, count: int, rank: int) -> Update | None:
+    """The update that merges exactly into a layer in eval mode, as a trial on its inputs shows, if there is one.
+
+    The trial finds the channels' axis, and rules out a layer that does more than its class suggests.
+    """
+    outputs, trial = layer(inputs.clone()), torch.randn_like(inputs)
+    for update in _candidates(layer, outputs, count, rank):
+        update.per_domain[0, 0].normal_()
+        update.merge(merged := copy.deepcopy(layer), 0)
+        exact = agree(update(trial, layer(trial.clone()), inputs.new_zeros(1).long()), merged(trial.clone()))
+        update.per_domain.zero_()
+        if exact:
+            return update
+    return None
