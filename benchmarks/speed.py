@@ -86,7 +86,8 @@ class Benchmark:
         data = self.data(root := self.tree(512), 64)
         warm_start = our_epoch(partial(functional, warm_start=0.5), data, skip=0)
         bf16 = our_epoch(functional, data, precision="bf16-mixed")
-        yield from self.against_the_script("small_cnn", 64, root, warm_start=warm_start, bf16=bf16)
+        adapters = our_epoch(partial(functional, task_networks="adapters"), self.data(root, 64))
+        yield from self.against_the_script("small_cnn", 64, root, warm_start=warm_start, bf16=bf16, adapters=adapters)
         if DEVICE == "cpu":
             new_trainer(2, profile := EpochProfile()).fit(functional(), data)
             convolutions = sum(seconds for operator, seconds in profile.seconds.items() if "conv" in operator)

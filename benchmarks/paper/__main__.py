@@ -15,18 +15,21 @@ def main(args: list[str] | None = None) -> None:
     parser.add_argument("data", type=Path, help="the tree, or a zip of it")
     parser.add_argument("work", type=Path, help="receives results.jsonl and paper.svg")
     parser.add_argument("--choices", action="store_true", help="do the short runs on validation images instead")
+    parser.add_argument("--only", nargs="+", metavar="SETTING", help="such as agnostic 'functional 0.12'")
     parser.add_argument("--seeds", type=int, default=1)
     parser.add_argument("--jobs", type=int, default=1, help="runs at a time, on one GPU or one core each")
+    parser.add_argument("--network", help="in place of the paper's AlexNet")
     parser.add_argument("--image_size", type=int, help="in place of the paper's 224")
-    parser.add_argument("--most_epochs", type=int, help="cut every run short, to try the command")
+    parser.add_argument("--most_epochs", type=int, help="stop every run after so many")
     options = parser.parse_args(args)
     options.work.mkdir(parents=True, exist_ok=True)
+    model = {"network": options.network} if options.network else {}
     data = {"image_size": options.image_size} if options.image_size else {}
-    runner = Runner(options.data, options.work / "results.jsonl", options.jobs, data, options.most_epochs)
+    runner = Runner(options.data, options.work / "results.jsonl", options.jobs, model, data, options.most_epochs)
     if options.choices:
         print("Chosen:", settle(runner))
     else:
-        report(compare(runner, options.seeds), options.work / "paper.svg")
+        report(compare(runner, options.seeds, options.only), options.work / "paper.svg")
 
 
 if __name__ == "__main__":

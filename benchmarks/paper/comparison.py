@@ -3,13 +3,13 @@
 from benchmarks.paper.runs import PRESET, Result, Run, Runner, from_preset
 
 Setting = tuple[str, float | None]  # a method and its epsilon
-RECIPE_LR = 0.0003  # from the short runs
+RECIPE_LR = 0.0001  # from the short runs
 
 
-def settings(domains: int, recipe_lr: float) -> dict[Setting, tuple[str, dict]]:
+def settings(domains: int) -> dict[Setting, tuple[str, dict]]:
     """Each setting's class and options."""
     stated, grids = PRESET["model"]["init_args"], PRESET["sweep"]["epsilons"]
-    recipe = {"network": stated["network"], "metric": stated["metric"], "lr": recipe_lr}
+    recipe = {"network": stated["network"], "metric": stated["metric"], "lr": RECIPE_LR}
     found: dict[Setting, tuple[str, dict]] = {
         ("consensus", None): ("Consensus", from_preset("Consensus", weighting="sample")),
         ("agnostic", None): ("Agnostic", from_preset("Agnostic")),
@@ -23,10 +23,19 @@ def settings(domains: int, recipe_lr: float) -> dict[Setting, tuple[str, dict]]:
     return found
 
 
-def compare(runner: Runner, seeds: int, recipe_lr: float = RECIPE_LR) -> dict[Setting, list[Result]]:
+def title(setting: Setting) -> str:
+    """A setting's name in the table and on the command line."""
+    return setting[0] if setting[1] is None else f"{setting[0]} {setting[1]:g}"
+
+
+def compare(runner: Runner, seeds: int, only: list[str] | None) -> dict[Setting, list[Result]]:
     """Each setting's result for every seed. All have the same split."""
-    wanted, epochs = settings(runner.count_domains(), recipe_lr), PRESET["trainer"]["max_epochs"]
+    wanted, epochs = settings(runner.count_domains()), PRESET["trainer"]["max_epochs"]
+    titles = {title(setting): setting for setting in wanted}
+    if unknown := [name for name in only or [] if name not in titles]:
+        raise SystemExit(f"error: there is no setting {unknown[0]!r}. Give some of {list(titles)}.")
+    chosen = [titles[name] for name in only or titles]
     results = runner.results(
-        {(setting, seed): Run(*model, epochs, seed) for seed in range(seeds) for setting, model in wanted.items()}
+        {(setting, seed): Run(*wanted[setting], epochs, seed) for seed in range(seeds) for setting in chosen}
     )
-    return {setting: [results[setting, seed] for seed in range(seeds)] for setting in wanted}
+    return {setting: [results[setting, seed] for seed in range(seeds)] for setting in wanted if setting in chosen}

@@ -6,7 +6,7 @@ import matplotlib as mpl
 import numpy as np
 from matplotlib.figure import Figure
 
-from benchmarks.paper.comparison import Setting
+from benchmarks.paper.comparison import Setting, title
 from benchmarks.paper.runs import PRESET, Result
 
 PUBLISHED = {"consensus": "33.97", "agnostic": "24.44"}
@@ -29,10 +29,6 @@ def _estimate(hits: np.ndarray) -> tuple[float, float]:
     return by_image.mean(), 1.96 * by_image.std(ddof=1) / len(by_image) ** 0.5
 
 
-def _title(setting: Setting) -> str:
-    return setting[0] if setting[1] is None else f"{setting[0]}, epsilon {setting[1]:g}"
-
-
 def report(all_results: dict[Setting, list[Result]], figure: Path) -> None:
     """Print a Markdown table and the leads that the paper claims, and draw the figure."""
     results = {setting: runs for setting, runs in all_results.items() if not any("error" in run for run in runs)}
@@ -47,9 +43,9 @@ def report(all_results: dict[Setting, list[Result]], figure: Path) -> None:
             ", ".join(f"{v:.1f}" for v in hits[setting].mean(1)),
         ]
         cells += [f"{own.mean():.1f}" for own in np.split(hits[setting], ends, axis=1)]
-        print(f"| {_title(setting)} | {' | '.join(cells)} | {PUBLISHED.get(setting[0], '')} |")
+        print(f"| {title(setting)} | {' | '.join(cells)} | {PUBLISHED.get(setting[0], '')} |")
     for setting in all_results.keys() - results.keys():
-        print(f"{_title(setting)} failed: {next(run['error'] for run in all_results[setting] if 'error' in run)}")
+        print(f"{title(setting)} failed: {next(run['error'] for run in all_results[setting] if 'error' in run)}")
     best = {setting[0]: setting for setting in sorted(hits, key=lambda setting: hits[setting].mean())}
     pairs = [("consensus", "agnostic"), ("consensus, matched steps", "consensus"), ("functional", "parametric")]
     pairs += [
@@ -58,7 +54,7 @@ def report(all_results: dict[Setting, list[Result]], figure: Path) -> None:
     pairs += [("our recipe", "functional"), ("our recipe", "consensus with our optimizer")]
     print("\nPaired differences, with each curve at its highest test accuracy:")
     for a, b in ((best[a], best[b]) for a, b in pairs if a in best and b in best):
-        print("{} minus {}: {:+.1f} ± {:.1f}".format(_title(a), _title(b), *_estimate(hits[a] - hits[b])))
+        print("{} minus {}: {:+.1f} ± {:.1f}".format(title(a), title(b), *_estimate(hits[a] - hits[b])))
     _draw(results, hits, figure)
 
 
@@ -82,12 +78,12 @@ def _draw(results: dict[Setting, list[Result]], hits: dict[Setting, np.ndarray],
     figure.legend(*functional.get_legend_handles_labels(), loc="outside upper center", ncols=4, frameon=False)
     epsilon = PRESET["model"]["init_args"]["epsilon"]
     for run in results.get(("functional", epsilon), [])[:1]:
-        for tag, title, panel in zip(
+        for tag, heading, panel in zip(
             ("multiplier", "distance"), ("Figure 3: multipliers", "Distances"), lower, strict=True
         ):
             for name in run["domains"]:
                 panel.plot(range(1, len(run["curves"]) + 1), [e[f"{tag}/{name}"] for e in run["curves"]], label=name)
-            panel.set(title=f"{title} at epsilon {epsilon:g}", xlabel="epoch", ylabel=tag, ylim=(0, None))
+            panel.set(title=f"{heading} at epsilon {epsilon:g}", xlabel="epoch", ylabel=tag, ylim=(0, None))
         lower[1].axhline(epsilon, color="black", linestyle="--")
         lower[1].legend(frameon=False)
     figure.savefig(path, metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))

@@ -79,11 +79,16 @@ def _train(run: Run, root: Path) -> Result:
     return result | {"curves": curves.epochs, "seconds": round(time.monotonic() - started)}
 
 
+@dataclass
 class Runner:
-    """Runs whose results are in the file are not done again. `data` overrides every run's data options."""
+    """Runs whose results are in the file are not done again. The last three fields override every run's."""
 
-    def __init__(self, root: Path, file: Path, jobs: int, data: dict[str, Any], most_epochs: int | None) -> None:
-        self.root, self.file, self.jobs, self.data, self.most_epochs = root, file, jobs, data, most_epochs
+    root: Path
+    file: Path
+    jobs: int
+    options: dict[str, Any]
+    data: dict[str, Any]
+    most_epochs: int | None
 
     def count_domains(self) -> int:
         """It also fills the cache of decoded images, which the runs then share."""
@@ -92,7 +97,8 @@ class Runner:
     def results(self, runs: dict[Any, Run]) -> dict[Any, Result]:
         """Each run's result, by the same keys."""
         for run in runs.values():
-            run.data, run.epochs = run.data | self.data, min(run.epochs, self.most_epochs or run.epochs)
+            run.options, run.data = run.options | self.options, run.data | self.data
+            run.epochs = min(run.epochs, self.most_epochs or run.epochs)
         lines = self.file.read_text(encoding="utf-8").splitlines() if self.file.exists() else []
         done = [json.loads(line) for line in lines]
         due = {name: run for name, run in runs.items() if not any(old["run"] == asdict(run) for old in done)}
@@ -102,5 +108,5 @@ class Runner:
                 done.append(result := future.result() | {"run": asdict(due[started[future]])})
                 with self.file.open("a", encoding="utf-8") as file:
                     print(json.dumps(result), file=file)
-                print(f"Finished {started[future]}: {result.get('error') or result['seconds']}", flush=True)
+                print(f"Finished {started[future]}: {result.get('error') or str(result['seconds']) + ' s'}", flush=True)
         return {name: next(old for old in done if old["run"] == asdict(run)) for name, run in runs.items()}

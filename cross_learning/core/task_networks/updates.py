@@ -45,9 +45,12 @@ class LowRank(Update):
 
     def forward(self, inputs: Tensor, outputs: Tensor, domains: Tensor) -> Tensor:
         own = self.per_domain[0].index_select(0, domains)
-        outputs, features = outputs.movedim(self.axis, -1), self.directions(inputs).movedim(self.axis, -1)
-        by_row = (values.reshape(own.shape[0], -1, values.shape[-1]) for values in (outputs, features))
-        return torch.baddbmm(next(by_row), next(by_row), own).view_as(outputs).movedim(-1, self.axis)
+        features, moved = self.directions(inputs), outputs.movedim(self.axis, -1)
+        if self.axis == 1 and not moved.is_contiguous():  # the layout must stay, since a network may view() the outputs
+            by_row = features.unflatten(0, (own.shape[0], -1)).flatten(3)
+            return outputs + (own.mT[:, None] @ by_row).view(outputs.shape)
+        base, by_row = (x.reshape(own.shape[0], -1, x.shape[-1]) for x in (moved, features.movedim(self.axis, -1)))
+        return torch.baddbmm(base, by_row, own).view(moved.shape).movedim(-1, self.axis)
 
     def merged(self, layer: Any, domain: int) -> dict[str, Tensor]:
         return {"weight": layer.weight + torch.tensordot(self.per_domain[0, domain].T, self.directions.weight, 1)}
@@ -62,10 +65,11 @@ class ScaleAndShift(Update):
         self.per_domain = nn.Parameter(layer.weight.new_zeros(1, count, 1 + self.shifts, len(layer.weight)))
 
     def forward(self, inputs: Tensor, outputs: Tensor, domains: Tensor) -> Tensor:
-        own, outputs = self.per_domain[0].index_select(0, domains).to(outputs.dtype), outputs.movedim(self.axis, -1)
-        by_row, factors = outputs.reshape(own.shape[0], -1, own.shape[2]), 1 + own[:, :1]
-        by_row = torch.addcmul(own[:, 1:], by_row, factors) if self.shifts else by_row * factors
-        return by_row.view_as(outputs).movedim(-1, self.axis)
+        own, shape = self.per_domain[0].index_select(0, domains).to(outputs.dtype), [1] * outputs.ndim
+        shape[self.axis] = own.shape[2]
+        by_row, own = outputs.unflatten(0, (own.shape[0], -1)), own.unflatten(2, shape)
+        by_row = torch.addcmul(own[:, 1], by_row, 1 + own[:, 0]) if self.shifts else by_row * (1 + own[:, 0])
+        return by_row.flatten(0, 1)
 
     def merged(self, layer: Any, domain: int) -> dict[str, Tensor]:
         own = self.per_domain[0, domain]

@@ -14,6 +14,7 @@ from cross_learning.core.methods.auto import method
 from datamodules import DomainFolderDataModule
 from tests.helpers import datamodule, label_sets, noisy_network, tensors, trainer
 
+INNER = {"class_path": "adapters", "init_args": {"layers": "all", "lr_factor": 3}}
 MODELS = {
     "functional": ("FunctionalCrossLearning", {"epsilon": 1e-3, "accumulate": 2, "clip": 1.0}),
     "exact": ("FunctionalCrossLearning", {"epsilon": 1e-3, "constraint_evaluation": "exact", "weighting": "sample"}),
@@ -26,6 +27,7 @@ MODELS = {
     "label_sets": ("FunctionalCrossLearning", {"epsilon": 1e-3, "metric": "average_precision"}),
     "proximal": ("CrossLearning", {"method": "tests.own_parts.Proximal", "metric": "tests.own_parts.Brier"}),
     "adapters": ("FunctionalCrossLearning", {"epsilon": 1e-3, "task_networks": "adapters", "warm_start": 0}),
+    "inner_adapters": ("FunctionalCrossLearning", {"epsilon": 1e-3, "task_networks": INNER, "warm_start": 0.4}),
     "training_output": ("ParametricCrossLearning", {"epsilon": 0.1, "network": "tests.own_parts.SeveralOutputs"}),
 }
 

@@ -61,7 +61,9 @@ def test_fp16_survives_a_first_step_that_the_default_scale_skips(device, optimiz
     assert torch.equal(weights[0], first) and weights[1].isfinite().all() and not torch.equal(weights[1], first)
 
 
-@pytest.mark.parametrize(("name", "precision"), [("functional", "16-mixed"), ("parametric", "32-true")])
+@pytest.mark.parametrize(
+    ("name", "precision"), [("functional", "16-mixed"), ("parametric", "32-true"), ("inner_adapters", "bf16-mixed")]
+)
 def test_a_stopped_run_ends_alike(device, name, precision):
     states = {}
     for folder, stop in (("whole", None), ("stopped", (1, 1)), ("stopped", None)):
