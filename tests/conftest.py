@@ -81,9 +81,9 @@ def no_downloads(monkeypatch):
     from cross_learning.core.networks import pretrained
 
     def offline(load):
-        def build(model, num_outputs, download):
+        def build(model, num_outputs, download, example):
             torch.manual_seed(download)
-            return load(model, num_outputs, False)
+            return load(model, num_outputs, False, example)
 
         return build
 

@@ -92,13 +92,13 @@ class DomainNetworks(nn.Module):
         if backbone or is_pretrained(option):
             require(len(shape) == 3 and shape[0] == 3, "A pretrained network needs colour images. Use another.")
         if backbone:
-            features, scaling = pretrained(backbone, 0, download)
+            features, scaling = pretrained(backbone, 0, download, spec)
             shape = list(probe(features, example).shape[1:])
             self.backbone, example = FrozenBackbone(checked(features, example, shape[0])), example_input(shape)
         torch.default_generator.manual_seed(self.seed)
         option = self.method.network(option)
         if is_pretrained(option):
-            network, scaling = pretrained(str(option), outputs, download)
+            network, scaling = pretrained(str(option), outputs, download, spec)
         else:
             network = make_network(option, shape, outputs, spec)
         if "input_dtype" in spec and not backbone:
