@@ -63,11 +63,12 @@ def report(all_results: dict[Setting, list[Result]], figure: Path) -> None:
 )
 def _draw(results: dict[Setting, list[Result]], hits: dict[Setting, np.ndarray], path: Path) -> None:
     figure = Figure(figsize=(9, 7), layout="constrained")
-    (functional, parametric), lower = figure.subplots(2, 2)
-    parametric.sharey(functional)
-    for method, panel in (("functional", functional), ("parametric", parametric)):
+    methods = [name for name in ("functional", "parametric") if any(name == other for other, _ in hits)]
+    upper, lower = figure.subfigures(2)
+    curves, lower = upper.subplots(1, max(len(methods), 1), sharey=True, squeeze=False)[0], lower.subplots(1, 2)
+    for method, panel in zip(methods, curves, strict=False):
         epsilons = [epsilon for name, epsilon in hits if name == method]
-        estimates = np.array([_estimate(hits[method, epsilon]) for epsilon in epsilons]).reshape(-1, 2)
+        estimates = np.array([_estimate(hits[method, epsilon]) for epsilon in epsilons])
         panel.errorbar(epsilons, *estimates.T, color="#0072b2", marker="o", capsize=3)
         for name, (colour, style) in _LINES.items():
             if (name, None) in hits:
@@ -75,7 +76,7 @@ def _draw(results: dict[Setting, list[Result]], hits: dict[Setting, np.ndarray],
         panel.set(title=f"Figure 2: {method}", xlabel="epsilon", ylabel="test accuracy (%)", xscale="log")
         panel.set_xticks(epsilons, [f"{epsilon:g}" for epsilon in epsilons])
         panel.minorticks_off()
-    figure.legend(*functional.get_legend_handles_labels(), loc="outside upper center", ncols=4, frameon=False)
+    upper.legend(*curves[0].get_legend_handles_labels(), loc="outside upper center", ncols=4, frameon=False)
     epsilon = PRESET["model"]["init_args"]["epsilon"]
     for run in results.get(("functional", epsilon), [])[:1]:
         for tag, heading, panel in zip(

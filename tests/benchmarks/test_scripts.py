@@ -30,7 +30,7 @@ def test_speed(tmp_path, capsys):
     picture("x").save("x.jpg")
     cases = "small_cnn overhead many_tasks"
     speed.main(f". work --repeats 1 --scale 0.01 --cases {cases}".split())
-    assert len([float(row[3]) for row in rows(capsys)[1:]]) == (12 if speed.DEVICE == "cpu" else 11)
+    assert len([float(row[3]) for row in rows(capsys)[1:]]) == (13 if speed.DEVICE == "cpu" else 12)
 
 
 def test_the_gpu_command_needs_a_gpu_and_prints_its_table_after_failed_tests_too(capsys, monkeypatch):

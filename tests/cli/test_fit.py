@@ -66,7 +66,8 @@ def test_the_office_home_preset_takes_alexnet_steps_at_224_px(tmp_path, cli):
     limits = "--data.batch_size 8 --trainer.max_steps 2 --trainer.enable_checkpointing false --trainer.accelerator cpu"
     cli(f"fit --config office_home --data.root home {limits}")
     settings = yaml.safe_load(Path("runs/version_0/config.yaml").read_text())
-    stated = {"network": "alexnet", "optimizer": "sgd", "lr": 0.003, "dual_lr": 10, "epsilon": 0.12, "warm_start": 0}
+    stated = {"optimizer": "sgd", "lr": 0.003, "dual_lr": 10, "epsilon": 0.12, "warm_start": 0}
+    assert settings["model"]["init_args"]["network"]["class_path"] == "alexnet"
     assert stated.items() <= settings["model"]["init_args"].items()
     assert settings["data"]["init_args"]["image_size"] == 224
 

@@ -135,6 +135,16 @@ def test_in_training_one_domains_adapters_leave_the_others_rows_alone():
     assert ((outputs - before).abs().sum(1) > 1e-9).tolist() == (DOMAINS == 1).tolist()
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("layers", ["head", "all"])
+def test_a_network_that_was_compiled_in_the_warm_start_is_still_adapted(layers):
+    network, tasks, inputs = made(InPlace, layers=layers)
+    expected = tasks.with_central(inputs, DOMAINS)
+    network.compile(backend="eager")
+    network(inputs)
+    torch.testing.assert_close(tasks.with_central(inputs, DOMAINS), expected)
+
+
 def adapters(**options):
     return {"class_path": "adapters", "init_args": {"layers": "all"} | options}
 

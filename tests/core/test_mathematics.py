@@ -50,6 +50,7 @@ def test_distances_agree_with_scipy():
     expected = {
         "l1": map(spatial.distance.cityblock, p, q),
         "l2": map(spatial.distance.euclidean, p, q),
+        "l2_squared": map(spatial.distance.sqeuclidean, p, q),
         "kl": (special.rel_entr(p, q) + special.rel_entr(q, p)).sum(1) / 2,
         "logits": np.log(p / q).var(1),
         "squared": map(spatial.distance.sqeuclidean, a.numpy() / 2, b.numpy() / 2),

@@ -96,6 +96,21 @@ def test_alexnet_has_the_papers_last_hidden_layer():
     assert widths == [4096, 256, 65]
 
 
+@pytest.mark.parametrize(("side", "cells"), [(63, 1), (94, 1), (95, 4), (222, 25), (224, 36), (300, 36)])
+def test_an_unstretched_alexnet_takes_the_map_that_its_convolutions_leave(side, cells):
+    with torch.device("meta"):
+        network = alexnet((3, side, side), 5, stretch=False)
+        assert network(torch.empty(2, 3, side, side)).shape == (2, 5)
+    assert network.classifier[1].in_features == 256 * cells
+
+
+def test_he_initialisation_keeps_alexnets_signal_where_torchs_loses_it():
+    images, spreads = torch.randn(4, 3, 64, 64), []
+    for he_init in (False, True):
+        spreads.append(alexnet((3, 64, 64), 5, he_init=he_init, stretch=False).eval()(images).std(0).mean())
+    assert spreads[0] < 0.01 < 0.1 < spreads[1]
+
+
 class Viewing(nn.Module):
     """Cannot take channels-last images."""
 

@@ -68,16 +68,16 @@ class LayerAdapters(Adapters):
             _freeze(network, head)
 
     def _adapt_layers(self, layers: Layers, example: Any, count: int, rank: int) -> None:
-        (network,), found = self._central, {}
+        (network,), found = self._central, dict[str, Update | None]()
         calls = trace(network, example)
         for call in _with_rows_first(calls, trace(network, map_inputs(lambda x: torch.cat([x, x]), example))):
             layer = network.get_submodule(call.name)
             if call.name not in (self._head, *found) and not list(layer.children()):
                 with evaluating(layer):
                     found[call.name] = update_for(layer, call.inputs[0], count, rank)
-        found = {name: update for name, update in found.items() if update is not None}
-        self._names = _chosen(layers, found)
-        self.updates.extend(found[name] for name in self._names)
+        updates = {name: update for name, update in found.items() if update is not None}
+        self._names = _chosen(layers, updates)
+        self.updates.extend(updates[name] for name in self._names)
         self._passes = TwoPasses(network, calls, self._names)
         require(
             self._merges_exactly(example),
@@ -114,11 +114,12 @@ class LayerAdapters(Adapters):
     def with_central(self, inputs: Any, domains: Tensor) -> tuple[Tensor, Tensor]:
         hidden: list[Tensor] = []
         (network,), changes = self._central, self._changes(domains, hidden)
-        if self._names:
-            central, outputs = self._passes(network, inputs, changes)
-        else:
-            with changes:
-                central = outputs = network(inputs)
+        with _uncompiled():
+            if self._names:
+                central, outputs = self._passes(network, inputs, changes)
+            else:
+                with changes:
+                    central = outputs = network(inputs)
         return outputs + self.departures(self.directions(hidden[-1])[None], domains)[0][0], central
 
     @torch.no_grad()
@@ -137,6 +138,11 @@ class LayerAdapters(Adapters):
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         return [group | {"lr_factor": self._lr_factor} for group in super().parameter_groups()]
+
+
+def _uncompiled() -> contextlib.AbstractContextManager:
+    """A compiled network would ignore hooks that were added after its first pass."""
+    return contextlib.nullcontext() if torch.compiler.is_exporting() else torch.compiler.set_stance("force_eager")
 
 
 def _with_rows_first(calls: list[Call], doubled: list[Call]) -> list[Call]:
