@@ -52,7 +52,9 @@ class Batches(torch.utils.data.Dataset):
             "sizes": step.sizes,
             "seed": step.seed,
         }
-        if self.inputs is not None:
+        if step.seed and hasattr(self.inputs, "augmented"):
+            batch["inputs"] = self.inputs.augmented(step.indices, step.seed)
+        elif self.inputs is not None:
             random_transforms = getattr(self.inputs, "may_be_random", False)
             with seeded(step.seed or (int(step.indices[0]),)) if random_transforms else contextlib.nullcontext():
                 inputs = self.inputs[step.indices]

@@ -37,6 +37,7 @@ _MODULE_OPTIONS = {"gradient_clip_val": (None, "clip"), "accumulate_grad_batches
 # jsonargparse imports every class_path that it meets, whatever the option's type and its own settings, and would fail
 # on built-in names such as mlp. So within these options the key is renamed while the parser runs.
 _FACTORIES = ("network", "optimizer", "scheduler", "distance", "method", "task_networks", "metric", "loss", "target")
+_NESTED = "augment"  # its parts have parts of their own, at any depth
 _MASK = "masked_path"
 
 
@@ -48,10 +49,14 @@ class PlainParser(argparse.ArgumentParser):
 
 
 def _masked(value: Any, option: str = "") -> Any:
+    nested = option == _NESTED
+    if nested and isinstance(value, list):
+        return [_masked(item, option) for item in value]
     if not isinstance(value, dict):
         return value
+    masks = nested or option in _FACTORIES
     return {
-        _MASK if key == "class_path" and option in _FACTORIES else key: _masked(item, key)
+        _MASK if key == "class_path" and masks else key: _masked(item, option if nested else key)
         for key, item in value.items()
     }
 
@@ -67,7 +72,7 @@ def _split_arguments(args: Sequence[str]) -> tuple[list[Settings], list[str]]:
         argument = rest.pop(0)
         flag, joined, value = argument.partition("=")
         flag = re.sub(r"^(--model|--data)\.class_path$", r"\1", flag)
-        special = re.fullmatch(rf"--.*(epsilon.*|method_options|{'|'.join(_FACTORIES)})", flag)
+        special = re.fullmatch(rf"--.*(epsilon.*|method_options|{_NESTED}|{'|'.join(_FACTORIES)})", flag)
         needs_rewriting = special or holds_names(flag)
         if not needs_rewriting and flag not in ("-c", "--config", "--model", "--data"):
             others.append(argument)
@@ -79,6 +84,8 @@ def _split_arguments(args: Sequence[str]) -> tuple[list[Settings], list[str]]:
         elif needs_rewriting:
             check_yaml(value, flag)
             value = typed_as_text(flag, value)
+            if flag.endswith(f".{_NESTED}") and re.fullmatch(r"\w+(\.\w+)+", value):
+                value = f"{{class_path: {value}}}"  # so that its init_args can follow one by one
             value = value if flag.startswith("--data") else spell_infinity(value)
             others += [flag, value.replace("class_path", _MASK)]
         elif value.endswith((".yaml", ".yml")):

@@ -1,6 +1,7 @@
 """Images in a domain/class/image tree, a zip of one, or a manifest."""
 
 import posixpath
+import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ import torch
 from datamodules.archives import unpack
 from datamodules.base import SplitDataModule
 from datamodules.errors import DataError
+from datamodules.images.augmentation import Augmentation, AugmentedImages, Transform, stored_form
 from datamodules.images.cache import cached_images
 from datamodules.images.decoding import progress_bar, unreadable_error
 from datamodules.images.files import Listing, list_tree
@@ -33,7 +35,8 @@ class DomainFolderDataModule(SplitDataModule):
         manifest: A CSV with the columns path, domain, label and optionally split and group, or a folder of lists
             named DOMAIN_SPLIT.txt.
         image_size: Side of the square to which every image is resized.
-        augment: Shift and mirror training images at random.
+        augment: true shifts and mirrors training images at random. Or your own transform of one image: an import
+            path, a mapping with class_path and init_args, a list of these, or the transform itself.
         skip_unreadable: Leave out images that cannot be decoded, in place of stopping.
         cache_dir: Where decoded images are kept. By default ~/.cache/cross-learning.
         label_separator: The text between an image's labels, such as ";", where it may have several or none.
@@ -46,13 +49,14 @@ class DomainFolderDataModule(SplitDataModule):
         root: str | Path | None = None,
         manifest: str | Path | None = None,
         image_size: int = 64,
-        augment: bool = False,
+        augment: bool | Transform = False,
         skip_unreadable: bool = False,
         cache_dir: str | Path | None = None,
         label_separator: str | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**kwargs)
+        with warnings.catch_warnings(action="ignore"):  # that a transform among the options is an nn.Module
+            super().__init__(**kwargs)
         if not 1 <= image_size <= 2048:
             raise DataError(f"image_size is {image_size}. Give a side from 1 to 2048 pixels.")
         if label_separator == "":
@@ -61,6 +65,9 @@ class DomainFolderDataModule(SplitDataModule):
         self.root, self.manifest = self._absolute("root", root), self._absolute("manifest", manifest)
         self.cache_dir = self._absolute("cache_dir", cache_dir) or default_cache_dir()
         self.image_size, self.augment, self.skip_unreadable = image_size, augment, skip_unreadable
+        self._augmentation: Augmentation | None = None
+        if augment and not isinstance(augment, int | np.bool_):
+            self._augmentation, self.hparams["augment"] = Augmentation(augment, image_size), stored_form(augment)
 
     def _folder(self) -> Path:
         root = self.root or (self.manifest.parent if self.manifest else None)
@@ -95,12 +102,13 @@ class DomainFolderDataModule(SplitDataModule):
             f"{name_key(domain_names[domain])}/{label}/{name_key(paths[i].rpartition('/')[2].rpartition('.')[0])}"
             for i, domain, label in zip(kept, domains.tolist(), label_keys, strict=True)
         )
+        pixels = pixels.only(np.array(kept)) if failures else pixels
         return Samples(
             domain_names,
             None if self.label_separator else names,
             domains,
             targets,
-            pixels.only(np.array(kept)) if failures else pixels,
+            pixels if self._augmentation is None else AugmentedImages(pixels, self._augmentation),
             keys,
             contents[kept],
             fingerprints(name_key(listing.groups[i]) or f"\0{i}" for i in kept) if listing.groups else None,
@@ -113,7 +121,8 @@ class DomainFolderDataModule(SplitDataModule):
         return {"input_shape": [3, self.image_size, self.image_size], "input_kind": "image", **_IMAGENET}
 
     def _finish(self, inputs: torch.Tensor, seed: tuple[int, ...] | None) -> torch.Tensor:
-        return to_floats(shift_and_flip(inputs, seed) if self.augment and seed else inputs)
+        built_in = self.augment and self._augmentation is None
+        return to_floats(shift_and_flip(inputs, seed) if built_in and seed else inputs)
 
     def use_encoder(self, encode: Callable[[torch.Tensor], torch.Tensor] | None, identity: str = "") -> None:
         """Serve `encode(images)` in place of the images, computed once for each `identity` and kept in the cache.
