@@ -1,6 +1,7 @@
 """The split, the loaders and the description that all domain data shares."""
 
 import abc
+import dataclasses
 import functools
 from collections.abc import Iterable
 from pathlib import Path
@@ -16,9 +17,10 @@ from torch.utils.data import DataLoader
 from datamodules.adoption import in_model_terms
 from datamodules.batches import Batch, Batches, unchanged
 from datamodules.errors import DataError, at_least, some
+from datamodules.folds import fold_stages
 from datamodules.samples import STAGES, Samples
 from datamodules.sampling import RowSampler, StepSampler
-from datamodules.split import split
+from datamodules.split import TRAIN, VAL, split, units_of
 from datamodules.summary import summarize
 from datamodules.workers import outlive_stop_signals, worker_context
 
@@ -39,6 +41,7 @@ class SplitDataModule(LightningDataModule, abc.ABC):
         val_per_class: Validate on this many per class and domain in place of `val_fraction`, never more than half.
         draw: Which draw of validation and training samples to take. Every draw has the same test set.
         num_workers: Loader processes. Cached images and tables need none.
+        train_on_val: Train on the validation samples too, so that there are none. The test set does not move.
     """
 
     _absent_label = float("nan")  # the target for a model's label that the data never names
@@ -53,6 +56,7 @@ class SplitDataModule(LightningDataModule, abc.ABC):
         val_per_class: int | None = None,
         draw: int = 0,
         num_workers: int = 0,
+        train_on_val: bool = False,
     ) -> None:
         super().__init__()
         self.save_hyperparameters(ignore=["train", "val", "test"], logger=False)  # data sets are never stored
@@ -62,6 +66,8 @@ class SplitDataModule(LightningDataModule, abc.ABC):
         at_least(self.hparams, batch_size=1, train_per_class=1, val_per_class=0, num_workers=0, split_seed=0, draw=0)
         self.batch_size, self.num_workers = batch_size, num_workers
         self._split_options = (split_seed, test_fraction, val_fraction, train_per_class, val_per_class, draw)
+        self._train_on_val = train_on_val
+        self._fold: tuple[int, int, bool] | None = None
         self._only_stage: str | None = None
         self._shuffled_batch_size: int | None = None
         self._model_spec: dict[str, Any] | None = None
@@ -110,7 +116,15 @@ class SplitDataModule(LightningDataModule, abc.ABC):
     def _stages(self) -> np.ndarray:
         if self._only_stage is not None:
             return np.full(len(self._source.domains), STAGES.index(self._only_stage))
-        return split(self._source, *self._split_options)
+        stages = split(self._source, *self._split_options)
+        if self._fold is not None:
+            fold, count, validate = self._fold
+            seed, _, val_fraction, train_per_class, val_per_class, draw = self._split_options
+            stated = fold_stages(self._source, stages, fold, count, seed + ((draw + 1) << 48))
+            val_fraction, val_per_class = (val_fraction, val_per_class) if validate else (0, None)
+            samples = dataclasses.replace(self._source, stages=stated)
+            return split(samples, seed, 0, val_fraction, train_per_class, val_per_class, draw)
+        return np.where(stages == VAL, TRAIN, stages) if self._train_on_val else stages
 
     @functools.cached_property
     def _order(self) -> np.ndarray:
@@ -181,9 +195,27 @@ class SplitDataModule(LightningDataModule, abc.ABC):
         self._only_stage = stage
         self._forget("spec", "_stages")
 
-    def states_split(self) -> bool:
-        """Whether the data itself marks some samples for testing."""
-        return self._source.stages is not None and STAGES.index("test") in self._source.stages
+    def use_fold(self, fold: int, count: int, validate: bool = False) -> None:
+        """Cross-validate within the training and validation samples. Call it before a model is built for the data.
+
+        One fold takes the place of the test samples, which are left out altogether, and the other folds train. With
+        times, only those before it do.
+
+        Args:
+            fold: Which fold to hold out, from 0.
+            count: The number of folds.
+            validate: Draw validation samples from the other folds, for a method that needs some to train.
+        """
+        self._fold = (fold, count, validate)
+        self._forget("spec", "_stages")
+
+    def states_split(self, stage: str = "test") -> bool:
+        """Whether the data itself marks some samples for a stage."""
+        return self._source.stages is not None and STAGES.index(stage) in self._source.stages
+
+    def sample_groups(self) -> np.ndarray:
+        """A number for each of a batch's `indices`. It is equal for duplicates and within a group."""
+        return units_of(self._source)
 
     def domains_with_samples(self) -> list[str]:
         """After `adopt`, these may be only some of the spec's domains."""

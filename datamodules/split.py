@@ -20,7 +20,7 @@ def _mix(values: np.ndarray, seed: int) -> np.ndarray:
     return x ^ (x >> np.uint64(31))
 
 
-def _shuffled(samples: Samples, seed: int) -> np.ndarray:
+def shuffled(samples: Samples, seed: int) -> np.ndarray:
     """The samples in the order of their mixed keys, and of their contents where those are equal."""
     order = np.argsort(mixed := _mix(samples.keys, seed))
     return order if np.diff(mixed[order]).all() else np.lexsort((samples.contents, mixed))
@@ -49,7 +49,7 @@ def _quotas(sizes: np.ndarray, fraction: float, ties: np.ndarray) -> np.ndarray:
     return quotas + (may_grow & (order.argsort(axis=1) < short[:, None]))
 
 
-def _strata(samples: Samples) -> tuple[np.ndarray, list[str]]:
+def strata_of(samples: Samples) -> tuple[np.ndarray, list[str]]:
     """Each sample's stratum, and their names. A label set counts under the label that is rarest in its domain."""
     if names := samples.class_names:
         return samples.targets, [
@@ -100,7 +100,7 @@ def _draw(units: list[list[int]], cells: list[int], sizes: np.ndarray, quotas: n
     return taken
 
 
-def _latest(
+def latest(
     samples: Samples, times: np.ndarray, unit_of: np.ndarray, pool: np.ndarray, fraction: float, most: int | None
 ) -> np.ndarray:
     """Each domain's latest samples in the pool. Equal times stay together, and a group goes by its last time."""
@@ -126,7 +126,7 @@ def split(
     draw: int = 0,
 ) -> np.ndarray:
     """Give each sample TRAIN, VAL, TEST or UNUSED. The test set is drawn first, so no limit or `draw` moves it."""
-    strata, names = _strata(samples)
+    strata, names = strata_of(samples)
     width = len(names)
     cells = samples.domains * width + strata
     cell_keys = np.zeros(len(samples.domain_names) * width, dtype=np.int64)
@@ -139,12 +139,12 @@ def split(
     unit_of = units_of(samples)
     for stage, fraction, per_class in ((TEST, test_fraction, None), (VAL, val_fraction, val_per_class)):
         shuffle = seed if stage == TEST else seed + ((draw + 1) << 32)
-        order = _shuffled(samples, shuffle)
+        order = shuffled(samples, shuffle)
         if (stated == stage).any():
             continue
         pool = order[stages[order] == TRAIN]
         if samples.times is not None:
-            stages[_latest(samples, samples.times, unit_of, pool, fraction, per_class and per_class * width)] = stage
+            stages[latest(samples, samples.times, unit_of, pool, fraction, per_class and per_class * width)] = stage
             continue
         sizes = np.bincount(cells[pool], minlength=len(samples.domain_names) * width).reshape(-1, width)
         ties = _mix(cell_keys, shuffle).reshape(-1, width)

@@ -1,0 +1,67 @@
+"""Cross-validation within the training and validation samples. It keeps groups together, and time in order."""
+
+from collections import Counter
+
+import numpy as np
+
+from datamodules.errors import DataError
+from datamodules.samples import FREE, Samples
+from datamodules.split import TEST, TRAIN, UNUSED, VAL, latest, shuffled, strata_of, units_of
+
+_NEVER = -1  # in place of a fold: the sample trains in all of them
+
+
+def _dealt(samples: Samples, unit_of: np.ndarray, pool: np.ndarray, count: int) -> np.ndarray:
+    """A fold for each sample of the shuffled pool, such that the folds have even shares of each domain and class."""
+    strata, names = strata_of(samples)
+    cells, folds = samples.domains * len(names) + strata, np.full(len(unit_of), _NEVER)
+    if len(np.unique(unit_of[pool])) == len(pool):
+        folds[pool[np.argsort(cells[pool], kind="stable")]] = np.arange(len(pool)) % count
+        return folds
+    units: dict[int, list[int]] = {}
+    for index, unit in zip(pool.tolist(), unit_of[pool].tolist(), strict=True):
+        units.setdefault(unit, []).append(index)
+    filled, totals = np.zeros((len(samples.domain_names), len(names), count), dtype=int), np.zeros(count, dtype=int)
+    for members in sorted(units.values(), key=len, reverse=True):  # each goes where there is least of its kind
+        own = [(divmod(cell, len(names)), n) for cell, n in Counter(cells[members].tolist()).items()]
+        same_cell = sum(n * filled[cell] for cell, n in own)
+        same_domain = sum(n * filled[domain].sum(0) for (domain, _), n in own)
+        folds[members] = fold = np.lexsort((totals, same_cell + same_domain, totals > 0))[0]
+        totals[fold] += len(members)
+        for cell, n in own:
+            filled[cell][fold] += n
+    return folds
+
+
+def _in_time_order(samples: Samples, unit_of: np.ndarray, pool: np.ndarray, count: int) -> np.ndarray:
+    """The later half of each domain, in consecutive blocks. Earlier blocks would leave too little to train on."""
+    assert samples.times is not None
+    folds = np.full(len(unit_of), _NEVER)
+    for fold in reversed(range(count)):
+        folds[latest(samples, samples.times, unit_of, pool, 1 / (count + fold + 1), None)] = fold
+        pool = pool[folds[pool] == _NEVER]
+    return folds
+
+
+def fold_stages(samples: Samples, stages: np.ndarray, fold: int, count: int, seed: int) -> np.ndarray:
+    """TEST for one fold of the samples that train or validate, FREE for those that may train then, and else UNUSED."""
+    if not 0 <= fold < count or count < 2:
+        raise DataError(f"There is no fold {fold} of {count}. Give 2 or more folds, and count them from 0.")
+    order, unit_of, timed = shuffled(samples, seed), units_of(samples), samples.times is not None
+    pooled = np.isin(stages, (TRAIN, VAL))
+    pool = order[pooled[order]]
+    too_few = DataError(f"The data has too few samples, groups or times for {count} folds. Lower their number.")
+    if count > len(pool):
+        raise too_few
+    folds = (_in_time_order if timed else _dealt)(samples, unit_of, pool, count)
+
+    def training(held: int) -> np.ndarray:
+        return pooled & (folds < held if timed else folds != held)
+
+    for held in range(count):  # every domain needs something to train on, so its first or only group always trains
+        for domain in np.setdiff1d(samples.domains[pool], samples.domains[training(held)]):
+            own = pool[samples.domains[pool] == domain]
+            folds[unit_of == unit_of[own[folds[own].argmin()]]] = _NEVER
+    if not np.isin(np.arange(count), folds).all():
+        raise too_few
+    return np.select([folds == fold, training(fold)], [TEST, FREE], UNUSED)
