@@ -4,7 +4,7 @@ BIN := .venv/bin
 .PHONY: run quick test test-benchmarks lint slurm gpu
 
 run: .venv/installed
-	$(BIN)/cross-learning fit --name example-$$$$ && $(BIN)/cross-learning test --name example-$$$$ --ckpt_path last
+	$(BIN)/cross-learning demo
 
 quick: .venv/installed-dev
 	$(BIN)/pytest -q -n 2 --dist loadgroup -m "not slow"

@@ -1,11 +1,12 @@
 """The split, the loaders and the description that all domain data shares."""
 
 import abc
+import copy
 import dataclasses
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
 import torch
@@ -18,6 +19,7 @@ from datamodules.adoption import in_model_terms
 from datamodules.batches import Batch, Batches, unchanged
 from datamodules.errors import DataError, at_least, some
 from datamodules.folds import fold_stages
+from datamodules.held_out import HeldOut, Part
 from datamodules.samples import STAGES, Samples
 from datamodules.sampling import RowSampler, StepSampler
 from datamodules.split import TRAIN, VAL, split, units_of
@@ -42,6 +44,7 @@ class SplitDataModule(LightningDataModule, abc.ABC):
         draw: Which draw of validation and training samples to take. Every draw has the same test set.
         num_workers: Loader processes. Cached images and tables need none.
         train_on_val: Train on the validation samples too, so that there are none. The test set does not move.
+        hold_out: Domains to leave out of training, for scoring the central network and adapting. No split moves.
     """
 
     _absent_label = float("nan")  # the target for a model's label that the data never names
@@ -57,6 +60,7 @@ class SplitDataModule(LightningDataModule, abc.ABC):
         draw: int = 0,
         num_workers: int = 0,
         train_on_val: bool = False,
+        hold_out: Sequence[str] | None = None,
     ) -> None:
         super().__init__()
         self.save_hyperparameters(ignore=["train", "val", "test"], logger=False)  # data sets are never stored
@@ -66,7 +70,8 @@ class SplitDataModule(LightningDataModule, abc.ABC):
         at_least(self.hparams, batch_size=1, train_per_class=1, val_per_class=0, num_workers=0, split_seed=0, draw=0)
         self.batch_size, self.num_workers = batch_size, num_workers
         self._split_options = (split_seed, test_fraction, val_fraction, train_per_class, val_per_class, draw)
-        self._train_on_val = train_on_val
+        self._train_on_val, self._held_out = train_on_val, HeldOut.named(hold_out)
+        self.hparams["hold_out"] = list(self._held_out.names) or None
         self._fold: tuple[int, int, bool] | None = None
         self._only_stage: str | None = None
         self._shuffled_batch_size: int | None = None
@@ -106,7 +111,7 @@ class SplitDataModule(LightningDataModule, abc.ABC):
     @functools.cached_property
     def _samples(self) -> Samples:
         """The data as it is served. `adopt` replaces it."""
-        return self._source
+        return self._held_out.served(self._source, self._source)
 
     @property
     def _inputs(self) -> Any:
@@ -114,7 +119,10 @@ class SplitDataModule(LightningDataModule, abc.ABC):
 
     @functools.cached_property
     def _stages(self) -> np.ndarray:
-        if self._only_stage is not None:
+        return self._held_out.stages(self._source, self._stages_of_all_domains())
+
+    def _stages_of_all_domains(self) -> np.ndarray:
+        if self._only_stage is not None and self._held_out.part is None:
             return np.full(len(self._source.domains), STAGES.index(self._only_stage))
         stages = split(self._source, *self._split_options)
         if self._fold is not None:
@@ -158,6 +166,7 @@ class SplitDataModule(LightningDataModule, abc.ABC):
         """What a module must know to build its networks. It travels in the checkpoint."""
         samples, (rows, counts), model = self._samples, self._members("train"), self._model_spec
         if model is None:
+            self._held_out.check(self._source)
             self._check_trainable(counts)
         spec: dict[str, Any] = {"domains": samples.domain_names, "classes": samples.class_names}
         spec["counts"] = counts.tolist()
@@ -184,7 +193,8 @@ class SplitDataModule(LightningDataModule, abc.ABC):
             spec: The model's spec.
             new_domains: Accept domains that the model lacks. They come after its own, unless the data has all of those.
         """
-        self._samples = in_model_terms(self._read_for(spec), spec, new_domains, self._absent_label)
+        samples = self._held_out.served(self._read_for(spec), self._source)
+        self._samples = in_model_terms(samples, spec, new_domains, self._absent_label)
         self._model_spec = spec
         self._forget("spec", "_order")
 
@@ -194,6 +204,19 @@ class SplitDataModule(LightningDataModule, abc.ABC):
             raise DataError(f"stage is {stage!r}. Give train or test.")
         self._only_stage = stage
         self._forget("spec", "_stages")
+
+    def held_out(self, part: Part) -> Self:
+        """The domains under `hold_out` alone: their "train" samples to train on, or their "test" or "all" to score."""
+        self._held_out.check(self._source, asked_for=True)
+        other = copy.copy(self)
+        other._held_out, other.trainer = dataclasses.replace(self._held_out, part=part), None
+        other._model_spec = other._fold = None
+        other._forget("spec", "_samples", "_stages", "_order")
+        return other
+
+    def held_out_domains(self) -> list[str]:
+        """The names under `hold_out` that the data has."""
+        return self._held_out.found(self._source)
 
     def use_fold(self, fold: int, count: int, validate: bool = False) -> None:
         """Cross-validate within the training and validation samples. Call it before a model is built for the data.
@@ -219,7 +242,8 @@ class SplitDataModule(LightningDataModule, abc.ABC):
 
     def domains_with_samples(self) -> list[str]:
         """After `adopt`, these may be only some of the spec's domains."""
-        return [self._samples.domain_names[i] for i in np.unique(self._samples.domains)]
+        served = self._samples.domains[self._held_out.is_served(self._source)]
+        return [self._samples.domain_names[i] for i in np.unique(served)]
 
     def shuffle_rows(self, batch_size: int | None) -> None:
         """Make each training step a random draw of `batch_size` rows, whatever their domains. None undoes it.
@@ -241,7 +265,7 @@ class SplitDataModule(LightningDataModule, abc.ABC):
 
     def notes(self) -> list[str]:
         """What the reader has merged, dropped or reinterpreted."""
-        return list(self._samples.problems)
+        return [*self._held_out.notes(self._source), *self._samples.problems]
 
     def summary(self) -> dict[str, Any]:
         """The classes or labels, each domain's counts, and anything odd that was found."""

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from lightning.pytorch import Callback
+from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.cli import LightningArgumentParser
 
-from cross_learning.cli import runs
+from cross_learning.cli import held_out, runs
 from cross_learning.cli.advice import closing_remarks
 from cross_learning.cli.config_files import write_config
 from cross_learning.cli.devices import describe_devices
@@ -26,6 +26,7 @@ from cross_learning.core.factories import instantiate
 from cross_learning.errors import TrainingError, UsageError, require
 from cross_learning.files import write_json
 from cross_learning.presets import DEFAULT_EPOCHS
+from cross_learning.training import footprint
 from cross_learning.training.callbacks import RunCheckpoints, StoreTrainerSettings
 from cross_learning.training.checkpoints import KEY, read_checkpoint
 from cross_learning.training.dashboard import naming_events, run_logger
@@ -33,6 +34,11 @@ from cross_learning.training.inheriting import add_domains
 from cross_learning.training.leaks import split_of
 from cross_learning.training.module import DomainModule
 from datamodules.errors import some
+
+_NO_OPTIMIZER = (
+    "This checkpoint has no optimizer, so it cannot be resumed. Resume the run's own, or start a new run with this one "
+    "as `start_from`."
+)
 
 
 def _add_run_options(parser: LightningArgumentParser) -> None:
@@ -57,7 +63,7 @@ def _open(command: str, args: Sequence[str]) -> tuple[Options, Path | None, dict
         run = runs.named_run(root, name)
         path = run / "checkpoints" / f"{given}.ckpt"
         path = None if (command, given) == ("fit", "last") and not path.exists() else path
-    checkpoint = None if path is None else read_checkpoint(path)
+    checkpoint = None if path is None else read_checkpoint(path, lazily=command == "fit")
     stored = {} if checkpoint is None else runs.stored_settings(checkpoint, resuming=command == "fit")
     options.parse(stored)
     if checkpoint is None:
@@ -73,10 +79,17 @@ def _open(command: str, args: Sequence[str]) -> tuple[Options, Path | None, dict
     return options, path, checkpoint, run
 
 
-def _build(settings: Settings, checkpoint: dict[str, Any] | None, resuming: bool) -> tuple[Any, Any]:
-    """Build the model and read the data, so that their errors come before any folder is made or rank started."""
+def _build(settings: Settings, checkpoint: dict[str, Any] | None, trainer: Trainer | None = None) -> tuple[Any, Any]:
+    """Build the model and read the data, so that their errors come before any folder is made or rank started.
+
+    `trainer` is one like that which will train the model, if any will.
+    """
+    resuming = trainer is not None
     model, data = instantiate(settings["model"]), instantiate(settings["data"])
     if isinstance(model, DomainModule):
+        if trainer is not None and not (checkpoint and _finished(checkpoint, settings["trainer"])):
+            require(checkpoint is None or "optimizer_states" in checkpoint, _NO_OPTIMIZER)
+            model.check_trainer(trainer)
         if checkpoint is None:
             model.build_for(data)
         else:
@@ -125,15 +138,18 @@ def fit(args: Sequence[str]) -> None:
         )
     seed = checkpoint[KEY].get("seed_everything") if checkpoint else None
     require(seed in (None, settings["seed_everything"]), f"The run's seed is {seed}. Leave --seed_everything out.")
-    model, data = _build(settings, checkpoint, resuming=True)
+    trial = options.make_trainer()  # for its errors, before a folder is made
+    model, data = _build(settings, checkpoint, trial)
     interval = settings["trainer"]["val_check_interval"]
     if isinstance(interval, int) and settings["trainer"]["check_val_every_n_epoch"]:
         steps = len(data.train_dataloader())
         require(interval <= steps, f"An epoch has {steps} steps. Lower --trainer.val_check_interval to at most that.")
     if checkpoint is not None and _finished(checkpoint, settings["trainer"]):
-        _say(f"The run is finished; raise --trainer.max_epochs to train on. Checkpoint: {path}")
+        resumable = "optimizer_states" in checkpoint or not isinstance(model, DomainModule)
+        how = "raise --trainer.max_epochs" if resumable else "it has no optimizer, so name it as --model.start_from"
+        _say(f"The run is finished; {how} to train on. Checkpoint: {path}")
         return
-    trial = options.make_trainer()  # for its errors, before a folder is made
+    del checkpoint  # which keeps open a file that training will replace
     if hasattr(model, "check_trainer"):
         model.check_trainer(trial)
     root = Path(settings["trainer"]["default_root_dir"] or ".")
@@ -147,6 +163,8 @@ def fit(args: Sequence[str]) -> None:
     trainer = options.make_trainer(callbacks, [run_logger(run)], enable_progress_bar=bar)
     _introduce(data, run, path)
     _say(describe_devices(trainer))
+    if isinstance(model, DomainModule) and (line := footprint.describe(model, trainer)):
+        _say(line)
     try:
         with runs.exclusive(run), ending_ranks(trainer), naming_events(run):
             if runs.is_first_process() and not (path and (run / "config.yaml").exists()):
@@ -214,11 +232,13 @@ def _evaluate(command: str, stage: str, args: Sequence[str]) -> None:
     options, path, checkpoint, _ = _open(command, args)
     require(path is not None, f"{command} needs trained weights. Give --ckpt_path, which fit prints when it ends.")
     assert path is not None and checkpoint is not None
-    model, data = _build(options.settings, checkpoint, resuming=False)
+    model, data = _build(options.settings, checkpoint)
     run, model.new_data = runs.run_of(path), options.settings["new_data"]
     trainer = options.make_trainer(enable_progress_bar=_shows_bar(options.settings), enable_checkpointing=False)
     model.load_state_dict(checkpoint["state_dict"])
+    apart: tuple[dict[str, float], str] = ({}, "")
     if stage == "test" and isinstance(model, DomainModule) and hasattr(data, "use_all_for"):
+        data, apart = held_out.score_apart(model, data, trainer.strategy.root_device)
         _prepare_other_data(model, data, checkpoint.get("datamodule_hyper_parameters", {}))
     _say(describe_devices(trainer))
     with ending_ranks(trainer):
@@ -229,7 +249,8 @@ def _evaluate(command: str, stage: str, args: Sequence[str]) -> None:
     if trainer.is_global_zero:
         ends = model.history[-1] if getattr(model, "history", None) else {}
         ends = ends | getattr(model, "domain_scores", {})
-        print(f"{results_table(model, ends | scores, [stage])}\n\nCheckpoint: {path}")
+        print(f"{results_table(model, ends | scores, [stage])}\n\n{apart[1]}Checkpoint: {path}")
+        scores |= apart[0]
         try:
             _store_scores(run / "metrics.json", stage, ends | scores)
             if stage == "test" and options.settings["trainer"]["logger"] is not False:

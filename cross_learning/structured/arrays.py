@@ -1,10 +1,7 @@
 """Check a caller's options and arrays, and refuse a problem that memory cannot hold before allocating it."""
 
 import math
-import os
-from collections.abc import Iterator
 from numbers import Real
-from pathlib import Path
 from typing import Any, get_args
 
 import numpy as np
@@ -12,8 +9,7 @@ import torch
 from torch import Tensor
 
 from cross_learning.errors import require
-
-_CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+from cross_learning.memory import free_memory
 
 
 def check_choice(name: str, value: Any, literal: Any) -> None:
@@ -56,36 +52,3 @@ def require_memory(numbers: int, device: torch.device | str, what: str, remedy: 
     needed, free = 8 * numbers, free_memory(torch.device(device))
     if free is not None and needed > free:
         raise MemoryError(f"{what} needs {needed / 1e9:.1f} GB, but {free / 1e9:.1f} GB is free: {remedy}")
-
-
-def free_memory(device: torch.device) -> int | None:
-    """Bytes that can still be allocated, or None where the system does not say."""
-    if device.type == "cuda":
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + cached
-    if device.type != "cpu" or not hasattr(os, "sysconf"):
-        return None
-    limits = [
-        os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"),
-        _read_number("/proc/meminfo", "MemAvailable:", 1024),
-    ]
-    return min(limit for limit in [*limits, *_room_in_cgroups()] if limit is not None)
-
-
-def _room_in_cgroups() -> Iterator[int]:
-    """A container or a SLURM job is killed at the limit of its cgroup or any above it, whatever the host has free."""
-    lines = _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else []
-    own = {controllers: path.lstrip("/") for _, controllers, path in (line.split(":", 2) for line in lines)}
-    for controller, limit, used in (("", "memory.max", "anon "), ("memory", "memory.limit_in_bytes", "total_rss ")):
-        group = Path(own.get(controller, ""))
-        for folder in (_CGROUPS / controller / level for level in (group, *group.parents)):
-            if (allowed := _read_number(folder / limit)) is not None:
-                yield allowed - (_read_number(folder / "memory.stat", used) or 0)
-
-
-def _read_number(path: str | Path, prefix: str = "", unit: int = 1) -> int | None:
-    try:
-        line = next(line for line in Path(path).read_text().splitlines() if line.startswith(prefix))
-        return unit * int(line.removeprefix(prefix).split()[0])
-    except (OSError, StopIteration, ValueError):
-        return None

@@ -1,7 +1,6 @@
 """Atomic checkpoints, and a clean stop when a job scheduler sends a signal."""
 
 import contextlib
-import io
 import math
 import os
 import shutil
@@ -20,7 +19,7 @@ from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.utilities import rank_zero_warn
 
 from cross_learning.files import replacing
-from cross_learning.training.checkpoints import KEY
+from cross_learning.training.checkpoints import KEY, write_checkpoint
 from cross_learning.training.lightning_internals import checkpoint_of
 from cross_learning.training.module import DomainModule
 
@@ -33,13 +32,12 @@ def save_checkpoint(trainer: Trainer, *paths: Path) -> None:
     """Write the trainer's state to each path, atomically. Every rank must call this.
 
     Lightning's own writer goes through the system's temporary folder, from where a move to another disk is not atomic.
+    It also holds the whole file in memory.
     """
     checkpoint = checkpoint_of(trainer)
     if trainer.is_global_zero:
-        torch.save(checkpoint, contents := io.BytesIO())
         for path in paths:
-            with replacing(path, shared=False) as file:
-                file.write(contents.getbuffer())
+            write_checkpoint(checkpoint, path, shared=False)
     trainer.strategy.barrier()
 
 

@@ -14,6 +14,7 @@ from lightning.pytorch import LightningModule
 
 from cross_learning.core.factories import UNSTORED, arguments_of, import_path, resolve, to_builtins
 from cross_learning.errors import UsageError, require
+from cross_learning.files import replacing
 
 KEY = "cross_learning"
 FORMAT = 1
@@ -36,24 +37,36 @@ def header(checkpoint: object, source: object = "The checkpoint") -> dict[str, A
     return entry
 
 
-def read_checkpoint(path: str | Path) -> dict[str, Any]:
-    """Load and check a checkpoint, without unpickling any object."""
+def read_checkpoint(path: str | Path, lazily: bool = False) -> dict[str, Any]:
+    """Load and check a checkpoint, without unpickling any object. With `lazily`, tensors are read when used."""
     require(Path(path).is_file(), f"There is no checkpoint at {path}. Look in the run's checkpoints folder.")
-    unpacked = 0
+    unpacked, mappable = 0, False
     with contextlib.suppress(zipfile.BadZipFile, NotImplementedError, ValueError), zipfile.ZipFile(path) as archive:
         unpacked = sum(member.file_size for member in archive.infolist())
+        mappable = all(member.compress_type == zipfile.ZIP_STORED for member in archive.infolist())
     require(
         unpacked <= _MOST_GROWTH * Path(path).stat().st_size,
         f"{path} unpacks to over {_MOST_GROWTH} times its size, and checkpoints are not compressed. Use the original.",
     )
     try:
-        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+        checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=lazily and mappable)
     except PermissionError:
         raise
     except Exception as error:  # torch reports damage with half a dozen error types
         raise UsageError(f"{path} is truncated or is not a checkpoint. Copy it again or use another.") from error
     header(checkpoint, path)
     return checkpoint
+
+
+def write_checkpoint(checkpoint: dict[str, Any], path: Path, shared: bool = True) -> None:
+    """Write atomically, tensor by tensor, so that memory never holds a second copy."""
+    with replacing(path, shared) as file:
+        try:
+            torch.save(checkpoint, file)
+        except RuntimeError as error:  # after a failed write, torch fails again as it closes the archive
+            if isinstance(error.__context__, OSError):
+                raise error.__context__ from None
+            raise
 
 
 class StoredModule(LightningModule):
@@ -114,6 +127,11 @@ def drop_method_weights(checkpoint: dict[str, Any]) -> None:
     checkpoint["optimizer_states"] = [state | {"state": {}} for state in checkpoint.get("optimizer_states", [])]
 
 
+def without_optimizer(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """A checkpoint that serves for everything but resuming."""
+    return {key: value for key, value in checkpoint.items() if key != "optimizer_states"}
+
+
 def with_weights_of(model: Any, checkpoint: dict[str, Any]) -> dict[str, Any]:
     """A checkpoint with the domains and the weights of a model that grew from it. It cannot be resumed."""
     entry = checkpoint[KEY] | {
@@ -123,8 +141,7 @@ def with_weights_of(model: Any, checkpoint: dict[str, Any]) -> dict[str, Any]:
         "finished": True,
     }
     drop_method_weights(grown := checkpoint | {KEY: entry, "state_dict": model.state_dict()})
-    del grown["optimizer_states"]
-    return grown
+    return without_optimizer(grown)
 
 
 def load(path: str | Path, **options: Any) -> Any:

@@ -26,7 +26,7 @@ _OTHER_NETWORK = "`start_from` has another network. Give the same network, backb
 
 def earlier_model(path: str | Path, given: Mapping[str, Any]) -> "DomainModule":
     """Load `start_from`. What its checkpoint could not store is taken from the new model's options."""
-    stored = read_checkpoint(path)["hyper_parameters"]
+    stored = read_checkpoint(path, lazily=True)["hyper_parameters"]
     earlier = load(path, **{name: value for name, value in given.items() if stored.get(name) == UNSTORED})
     require(isinstance(earlier, DomainNetworks), f"{path} has no networks to start from. Use another.")
     return earlier

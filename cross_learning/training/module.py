@@ -6,6 +6,7 @@ from typing import Any, Literal, cast
 
 import numpy as np
 import torch
+from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -16,14 +17,20 @@ from cross_learning.core.methods.constrained import Constrained
 from cross_learning.core.metrics import Metric, SummedMetric
 from cross_learning.core.model import DomainNetworks
 from cross_learning.core.networks.table import TableNetwork
-from cross_learning.core.task_networks.base import trainable
+from cross_learning.core.task_networks.base import TaskNetworks, trainable
 from cross_learning.errors import TrainingError, require
-from cross_learning.training import batch_norm, calibration, dashboard, distributed, inheriting, launchers, restoring
-from cross_learning.training.checkpoints import (
-    KEY,
-    StoredModule,
-    keep_method_state,
+from cross_learning.training import (
+    batch_norm,
+    calibration,
+    dashboard,
+    distributed,
+    footprint,
+    held_out,
+    inheriting,
+    launchers,
+    restoring,
 )
+from cross_learning.training.checkpoints import KEY, StoredModule, keep_method_state
 from cross_learning.training.evaluation import Batch, Scoreboard, epoch_over, step_of
 from cross_learning.training.health import Health
 from cross_learning.training.leaks import SeenSamples
@@ -102,6 +109,7 @@ class DomainModule(DomainNetworks, StoredModule):
         self._boards: dict[str, Scoreboard] = {}
         self._interrupted_sums: dict[str, Any] | None = None
         self._final_distances: dict[str, float] = {}
+        self._training_plan: footprint.Plan | None = None
         keep_method_state(self)
 
     # Building
@@ -122,6 +130,18 @@ class DomainModule(DomainNetworks, StoredModule):
         else:
             self.build(data.spec)
 
+    def check_trainer(self, trainer: Trainer) -> None:
+        """Refuse networks whose training its device cannot hold: now, or when they are built. `Trainer` calls this."""
+        self._training_plan = footprint.Plan.of(trainer, self.optimization)
+        if self.spec:
+            footprint.check_built(self, self._training_plan)
+            self._training_plan = None
+
+    def _make_tasks(self, network: nn.Module, example: Any) -> TaskNetworks:
+        option = self.method.task_networks or self._parts["task_networks"]
+        footprint.check_copies(self, network, option, self._training_plan)
+        return super()._make_tasks(network, example)
+
     def take_weights(self, tasks_from: "DomainModule", central_from: "DomainModule") -> None:
         """Copy other modules' weights. Domains that `tasks_from` lacks get the central network's."""
         inheriting.take_weights(self, tasks_from, central_from)
@@ -129,9 +149,17 @@ class DomainModule(DomainNetworks, StoredModule):
     def adapt(self, datamodule: Any, epochs: int = 30) -> list[str]:
         """Add a datamodule's domains from all its samples, and return their names. The known domains do not change.
 
-        `epochs` is for a method that adapts by gradient steps.
+        Of data with `hold_out`, those domains are added, from their training samples. `epochs` is for a method that
+        adapts by gradient steps.
         """
-        return inheriting.adapt(self, datamodule, epochs)
+        return inheriting.adapt(self, held_out.to_adapt_to(datamodule), epochs)
+
+    def score_held_out(self, datamodule: Any, all_samples: bool = False) -> dict[str, float]:
+        """Score the domains under `hold_out`: by the central network, or after `adapt` by their own.
+
+        Their test samples are scored, which `adapt` never sees. Before it, `all_samples` may be.
+        """
+        return held_out.score(self, datamodule, all_samples)
 
     def attach(self, data: Any, device: torch.device) -> None:
         """Check that a datamodule suits these networks, and have it served as they expect. `Trainer` calls this."""
@@ -142,6 +170,8 @@ class DomainModule(DomainNetworks, StoredModule):
         launchers.check_world(self.trainer)
         self.seed = self.trainer.strategy.broadcast(self.seed)
         if not self.spec:
+            if stage == "fit":
+                self.check_trainer(self.trainer)
             self.build_for(self._data)
         raw_numbers = "columns" in self.spec or "target_mean" in self.spec
         require(
@@ -150,6 +180,7 @@ class DomainModule(DomainNetworks, StoredModule):
         )
         if stage == "fit":
             batch_norm.check_conversion(self)
+            self.check_trainer(self.trainer)
         self.attach(self._data, self.trainer.strategy.root_device)
 
     # Training

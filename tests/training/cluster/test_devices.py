@@ -15,13 +15,12 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from cross_learning import Agnostic, UsageError
+from cross_learning import Agnostic, UsageError, memory
 from cross_learning.cli import failures
 from cross_learning.cli.devices import describe_devices
 from cross_learning.cli.options import Options
 from cross_learning.cli.sweeping import _trainers
 from cross_learning.core.networks.built_in import alexnet
-from cross_learning.structured import arrays
 from cross_learning.sweep.plan import parse_shard
 from cross_learning.training import batch_norm, callbacks
 from cross_learning.training.evaluation import Scoreboard, step_of
@@ -187,6 +186,6 @@ def test_the_memory_guard_finds_a_jobs_nested_limit(tmp_path, monkeypatch, own, 
     (tmp_path / limit).write_text("1000\n")
     (tmp_path / limit).with_name("memory.stat").write_text(stat)
     (tmp_path / "own").write_text(own)
-    monkeypatch.setattr(arrays, "_CGROUPS", tmp_path)
-    monkeypatch.setattr(arrays, "_OWN_CGROUPS", tmp_path / "own")
-    assert arrays.free_memory(torch.device("cpu")) == 700
+    monkeypatch.setattr(memory, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(memory, "_OWN_CGROUPS", tmp_path / "own")
+    assert memory.free_memory(torch.device("cpu")) == 700

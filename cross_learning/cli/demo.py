@@ -1,0 +1,105 @@
+"""demo: three ordinary runs of the preset `demo`, side by side."""
+
+import contextlib
+import io
+import json
+import math
+import shlex
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from cross_learning.cli import runs, training
+from cross_learning.cli.config_files import read_config
+from cross_learning.cli.options import PlainParser
+from cross_learning.cli.printing import table
+from cross_learning.errors import require
+from cross_learning.presets import presets
+from cross_learning.training.checkpoints import KEY, read_checkpoint
+
+_OURS = "cross-learning"
+_EXTREMES = {
+    "consensus": ("0", "one network for all domains"),
+    "agnostic": ("inf", "a separate network for each domain"),
+}
+Scores = Mapping[str, Mapping[str, float]]
+
+
+def demo(args: Sequence[str]) -> None:
+    """Train cross-learning and both extremes on a built-in example, and compare them on its test images."""
+    preset = read_config(config := str(presets()["demo"]))
+    parser = PlainParser(prog="cross-learning demo", description=demo.__doc__, allow_abbrev=False)
+    parser.add_argument("--epsilon", type=float, default=preset["model"]["epsilon"], help="default: %(default)s")
+    parser.add_argument("--seed", type=int, default=0, help="of the split and the first weights")
+    parser.add_argument("--trainer.default_root_dir", dest="runs", type=Path, default=Path("runs"))
+    options = parser.parse_args(args)
+    require(0 < options.epsilon < math.inf, f"--epsilon is {options.epsilon}. Give a positive number.")
+    require(0 <= options.seed < 2**32, f"--seed is {options.seed}. Give a whole number from 0 to {2**32 - 1}.")
+    data, folder = preset["data"]["init_args"], runs.new_run(options.runs / "demo")
+    print(
+        f"Handwritten digits in {len(data['angles'])} domains, turned by {', '.join(map(str, data['angles']))} degrees. "
+        f"Each has {data['train_per_class']} training images of each digit,\nand the networks are linear.\n"
+    )
+    shared = ["--config", config, "--seed_everything", str(options.seed), "--data.split_seed", str(options.seed)]
+    ours = (str(options.epsilon), "a network for each domain, kept within epsilon of a central one")
+    scores = {}
+    for name, (epsilon, meaning) in {"consensus": _EXTREMES["consensus"], _OURS: ours, **_EXTREMES}.items():
+        print(f"Training {name} (epsilon {epsilon}): {meaning}", flush=True)
+        rate = preset["sweep"]["lrs"].get(name, [preset["model"]["lr"]])[0]
+        scores[name] = _run(folder / name, [*shared, "--model.epsilon", epsilon, "--model.lr", str(rate)])
+    stored = read_checkpoint(folder / _OURS / "checkpoints" / "last.ckpt")[KEY]
+    domains, tested = stored["spec"]["domains"], len(stored["split"]["test"])
+    print(f"\nTest accuracy in percent, and cross-learning's constraints:\n\n{_table(scores, domains)}\n")
+    print(f"{_on_constraints(scores[_OURS], domains)}\n{_on_accuracy(scores, tested)}\n\n{_where_next(folder)}")
+
+
+def _run(folder: Path, options: list[str]) -> dict[str, float]:
+    run = ["--trainer.default_root_dir", str(folder.parent), "--name", folder.name, "--trainer.accelerator", "cpu"]
+    with contextlib.redirect_stdout(io.StringIO()):
+        training.fit([*run, *options])
+        training.test([*run, "--ckpt_path", "last"])
+    return json.loads((folder / "metrics.json").read_bytes())
+
+
+def _table(scores: Scores, domains: list[str]) -> str:
+    def accuracies(ending: str) -> list[str]:
+        return [f"{100 * own[f'test/accuracy{ending}']:.1f}" for own in scores.values()]
+
+    def constraint(name: str) -> list[str]:
+        return [f"{scores[_OURS][f'{tag}/{name}']:.3f}" for tag in ("train/distance", "multiplier")]
+
+    rows = [[name, *accuracies(f"/{name}"), *constraint(name)] for name in domains]
+    return table([["domain", *scores, "distance", "multiplier"], *rows, ["mean", *accuracies("_mean"), "", ""]])
+
+
+def _on_constraints(ours: Mapping[str, float], domains: list[str]) -> str:
+    multipliers = {name: ours[f"multiplier/{name}"] for name in domains}
+    if not (active := sum(value > 0 for value in multipliers.values())):
+        return "Every multiplier is 0: no constraint binds at the end. Lower --epsilon to share more."
+    return (
+        f"{active} of {len(domains)} multipliers are above 0: those domains are being held to a distance of about epsilon "
+        f"from the central\nnetwork. {max(domains, key=multipliers.__getitem__)} has the largest, so it pulls away hardest."
+    )
+
+
+def _on_accuracy(scores: Scores, tested: int) -> str:
+    ours = scores[_OURS]["test/accuracy_mean"]
+    leads = {name: 100 * (ours - scores[name]["test/accuracy_mean"]) for name in _EXTREMES}
+    said = (f"{abs(lead):.1f} points {'below' if lead < 0 else 'above'} {name}" for name, lead in leads.items())
+    error = 100 * math.sqrt(ours * (1 - ours) / tested)
+    return (
+        f"Cross-learning is {' and '.join(said)}. This is one seed, and on {tested} test\nimages an accuracy has a "
+        f"standard error of {error:.1f} points. The example was chosen to suit the method."
+    )
+
+
+def _where_next(folder: Path) -> str:
+    steps = {
+        f"tensorboard --logdir {shlex.quote(str(folder))}": "multipliers and distances by epoch",
+        "cross-learning demo --epsilon 0.01": "a tighter bound; --seed 1 draws other images",
+        "cross-learning fit --data.root YOUR_DATA": "a domain/class/image tree, or a table (README.md)",
+        "docs/method.md": "the method, and how to read the multipliers",
+        "docs/commands.md": "this example over many seeds, and all options",
+    }
+    width = max(map(len, steps))
+    lines = (f"  {step:{width}}  {meaning}" for step, meaning in steps.items())
+    return "\n".join(["Next (after make run, first: source .venv/bin/activate)", *lines])

@@ -1,0 +1,179 @@
+"""What the networks, their gradients and the optimizer need of memory, and the refusal of what cannot fit.
+
+A step's activations come on top, so a run that is refused could never have trained, and one that is not may still fail.
+"""
+
+import contextlib
+import copy
+import itertools
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from lightning.pytorch import Trainer
+from torch import Tensor, nn
+
+from cross_learning.core.factories import resolve
+from cross_learning.core.methods.parametric import Parametric
+from cross_learning.core.model import DomainNetworks
+from cross_learning.core.task_networks import TASK_NETWORKS
+from cross_learning.core.task_networks.base import trainable
+from cross_learning.core.task_networks.copies import Copies
+from cross_learning.core.task_networks.stacked import Stacked
+from cross_learning.errors import UsageError
+from cross_learning.memory import free_memory, release_unused_memory
+from cross_learning.training.optimization import Optimization
+
+_HOST = torch.device("cpu")
+_BYTES_PER_NUMBER = {"64-true": 8, "bf16-true": 2, "16-true": 2}
+_WORTH_SAYING = 10**8
+_OVERRIDE = "CROSS_LEARNING_IGNORE_MEMORY"
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Where and how the networks will be trained."""
+
+    device: torch.device
+    bytes_per_number: int
+    optimizer_states: float  # per trained number
+    ranks: int
+    ranks_on_device: int
+
+    @classmethod
+    def of(cls, trainer: Trainer, optimization: Optimization) -> Self:
+        """Read it off a trainer."""
+        device, size = trainer.strategy.root_device, _BYTES_PER_NUMBER.get(trainer.precision, 4)
+        sharing = trainer.num_devices if device.type == "cpu" else 1
+        return cls(
+            device, size, _optimizer_states(optimization, trainer), trainer.num_devices * trainer.num_nodes, sharing
+        )
+
+
+def _optimizer_states(optimization: Optimization, trainer: Trainer) -> float:
+    """One step on a small matrix shows how many numbers an optimizer keeps for each that it trains."""
+    network = nn.ParameterList([torch.ones(64, 64)])
+    (weight := network[0]).grad = torch.ones(64, 64)
+    # An optimizer that cannot take this step may still train the real networks, or will say why not when it gets them.
+    with contextlib.suppress(Exception), torch.random.fork_rng(devices=[]):
+        optimizer = copy.copy(optimization).make_optimizer([network], trainer, None)
+        optimizer.step()
+        return round(_numbers(x for x in optimizer.state[weight].values() if isinstance(x, Tensor)) / 64**2, 1)
+    return 0
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """Counts of numbers."""
+
+    weights: int
+    trained: int  # the weights that get gradients and an optimizer's state
+    projected: int = 0  # those of which a projection holds two more copies
+
+    def in_bytes(self, plan: Plan) -> tuple[int, int]:
+        """The weights on one rank, and what training adds to them. DDP keeps a second copy of the gradients."""
+        added = self.trained * (1 + plan.optimizer_states + (plan.ranks > 1)) + 2 * self.projected
+        return self.weights * plan.bytes_per_number, int(added * plan.bytes_per_number)
+
+
+def _numbers(tensors: Iterable[Tensor]) -> int:
+    return sum(tensor.numel() for tensor in tensors)
+
+
+def _tensors(*networks: nn.Module | None) -> list[Tensor]:
+    return [x for network in networks if network is not None for x in (*network.parameters(), *network.buffers())]
+
+
+def _bytes(tensors: Iterable[Tensor]) -> int:
+    return sum(tensor.nbytes for tensor in tensors)
+
+
+def of_built(model: DomainNetworks) -> Footprint:
+    """The footprint of networks that exist. One that never gets a gradient costs only its weights."""
+    idle, projected = model.fixed_networks(), 0
+    if isinstance(model.tasks, Copies):
+        idle = [*idle, *itertools.compress(model.tasks.networks, (not count for count in model.spec["counts"]))]
+    if isinstance(model.method, Parametric) and model.tasks is not None and model.central is not None:
+        idle, projected = [*idle, model.central], _numbers(trainable(model.tasks))
+    trained = set(trainable(model)).difference(*map(trainable, idle))
+    return Footprint(_numbers(_tensors(model)), _numbers(trained), projected)
+
+
+def check_built(model: DomainNetworks, plan: Plan) -> None:
+    """Refuse networks that exist, if training them cannot fit."""
+    there = [x for x in _tensors(model) if x.device == plan.device]
+    there += [x.grad for x in there if x.is_leaf and x.grad is not None]
+    _check_training(model, of_built(model), plan, _bytes(there))
+
+
+def check_copies(model: DomainNetworks, network: nn.Module, option: Any, plan: Plan | None) -> None:
+    """Refuse a copy of the network for each domain, before any is made. Without a plan, only their weights must fit."""
+    kind = (
+        type(option) if isinstance(option, nn.Module) else resolve(option or "copies", "task_networks", TASK_NETWORKS)
+    )
+    kind = getattr(kind, "func", kind)
+    if not (isinstance(kind, type) and issubclass(kind, Copies | Stacked)):
+        return
+    counts, central, each = model.spec["counts"], model.method.has_central, _numbers(trainable(network))
+    if plan is not None:
+        projects = central and isinstance(model.method, Parametric)
+        footprint = Footprint(
+            (len(counts) + central) * _numbers(_tensors(network)) + _numbers(_tensors(model.backbone)),
+            (sum(map(bool, counts)) + (central and not projects and 0 not in counts)) * each,
+            projects * len(counts) * each,
+        )
+        there = _bytes(x for x in _tensors(network, model.backbone) if x.device == plan.device)
+        _check_training(model, footprint, plan, there, copies=True)
+    copies = len(counts) * _bytes(_tensors(network))  # they are made on the host, wherever they will train
+    _check(copies, 0, _HOST, f"{len(counts):,} copies of the network need {amount(copies)}", _remedy(model, True, 0))
+
+
+def _check_training(model: DomainNetworks, footprint: Footprint, plan: Plan, there: int, copies: bool = False) -> None:
+    weights, added = footprint.in_bytes(plan)
+    added *= plan.ranks_on_device  # the other ranks' weights may be in memory already, and are not counted
+    ranks = f" of {plan.ranks_on_device} ranks" * (plan.ranks_on_device > 1)
+    what = f"Training needs {amount(weights + added)}: {amount(weights)} for the networks and {amount(added)} for the "
+    copies = copies or isinstance(model.tasks, Copies | Stacked)
+    remedy = _remedy(model, copies, plan.optimizer_states)
+    _check(weights + added, there, plan.device, f"{what}gradients and optimizer{ranks}", remedy)
+
+
+def _remedy(model: DomainNetworks, copies: bool, optimizer_states: float) -> str:
+    ways = []
+    if copies:
+        suits = model.method.has_central and not isinstance(model.method, Parametric)
+        method = "" if suits else ", under the functional method with a finite `epsilon`"
+        ways.append(f"have the domains share one network, by `task_networks` adapters{method}")
+    if model.backbone is None:
+        ways.append("freeze a pretrained network as `backbone`")
+    if optimizer_states:
+        ways.append("set `optimizer` sgd, which keeps no state")
+    text = "; ".join([*ways, f"{'or ' * bool(ways)}give a smaller `network`."])
+    return text[0].upper() + text[1:]
+
+
+def _check(needed: int, there: int, device: torch.device, what: str, remedy: str) -> None:
+    """`there` is the part of `needed` that is already allocated."""
+    if os.environ.get(_OVERRIDE) or (free := free_memory(device)) is None or needed <= there + free:
+        return
+    release_unused_memory()
+    if needed > (room := there + (free_memory(device) or 0)):
+        raise UsageError(
+            f"{what}, and {'this machine' if device == _HOST else device} has {amount(room)} free. {remedy}"
+        )
+
+
+def describe(model: Any, trainer: Trainer) -> str:
+    """The estimate as a line, unless it is too small to matter."""
+    needed = sum(of_built(model).in_bytes(Plan.of(trainer, model.optimization)))
+    each = " on each rank" * (trainer.world_size > 1)
+    line = f"Memory: {amount(needed)}{each} for the networks, gradients and optimizer, plus a step's activations."
+    return line if needed >= _WORTH_SAYING else ""
+
+
+def amount(size: float) -> str:
+    """A number of bytes, for a message."""
+    unit, name = next((pair for pair in ((1e9, "GB"), (1e6, "MB")) if size >= pair[0]), (1e3, "kB"))
+    return f"{size / unit:,.1f} {name}"
