@@ -2,9 +2,11 @@
 
 import argparse
 import io
+import logging
 import multiprocessing
 import re
 import tempfile
+import warnings
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
@@ -48,6 +50,8 @@ def measure(case: str, network: str, domains: int, size: int) -> list[float]:
         trainer.fit(model, DomainDataModule(sets, test_fraction=0, val_fraction=0))
         return model, trainer
 
+    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    warnings.simplefilter("ignore")
     import torchvision  # noqa: F401 - this and a first small fit load the code, which is no part of the estimate
 
     fit("small_cnn", 2)

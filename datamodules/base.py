@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader
 
 from datamodules.adoption import in_model_terms
 from datamodules.batches import Batch, Batches, unchanged
-from datamodules.errors import DataError, at_least, some
+from datamodules.errors import DataError, at_least
 from datamodules.folds import fold_stages
 from datamodules.held_out import HeldOut, Part
 from datamodules.samples import STAGES, Samples
@@ -152,22 +152,13 @@ class SplitDataModule(LightningDataModule, abc.ABC):
         for name in names:
             self.__dict__.pop(name, None)
 
-    def _check_trainable(self, counts: np.ndarray) -> None:
-        samples = self._samples
-        if samples.class_names is not None and len(samples.class_names) < 2:
-            raise DataError(f"The data has only the class {some(samples.class_names)}. Give it two or more.")
-        if samples.label_names == []:
-            raise DataError("No sample has a label. Give some of them one.")
-        if empty := [samples.domain_names[i] for i in np.flatnonzero(counts == 0)]:
-            raise DataError(f"No training samples are left in the domain {some(empty)}. Add some, or remove it.")
-
     @functools.cached_property
     def spec(self) -> dict[str, Any]:
         """What a module must know to build its networks. It travels in the checkpoint."""
         samples, (rows, counts), model = self._samples, self._members("train"), self._model_spec
         if model is None:
             self._held_out.check(self._source)
-            self._check_trainable(counts)
+            samples.check_trainable(counts)
         spec: dict[str, Any] = {"domains": samples.domain_names, "classes": samples.class_names}
         spec["counts"] = counts.tolist()
         if samples.class_names:

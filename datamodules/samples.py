@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from datamodules.errors import DataError, some
+
 STAGES = ("train", "val", "test")
 STAGE_NAMES = {"train": 0, "training": 0, "val": 1, "valid": 1, "validation": 1, "dev": 1, "test": 2, "testing": 2}
 FREE = -1
@@ -48,6 +50,15 @@ class Samples:
     def kind(self) -> str:
         """What the targets are."""
         return target_kind({"classes": self.class_names, "labels": self.label_names})
+
+    def check_trainable(self, counts: np.ndarray) -> None:
+        """Refuse what no new model can be built for, given each domain's number of training samples."""
+        if self.class_names is not None and len(self.class_names) < 2:
+            raise DataError(f"The data has only the class {some(self.class_names)}. Give it two or more.")
+        if self.label_names == []:
+            raise DataError("No sample has a label. Give some of them one.")
+        if empty := [self.domain_names[i] for i in np.flatnonzero(counts == 0)]:
+            raise DataError(f"No training samples are left in the domain {some(empty)}. Add some, or remove it.")
 
 
 def target_kind(spec: dict[str, Any]) -> str:

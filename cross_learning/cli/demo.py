@@ -36,8 +36,8 @@ def demo(args: Sequence[str]) -> None:
     require(0 <= options.seed < 2**32, f"--seed is {options.seed}. Give a whole number from 0 to {2**32 - 1}.")
     data, folder = preset["data"]["init_args"], runs.new_run(options.runs / "demo")
     print(
-        f"Handwritten digits in {len(data['angles'])} domains, turned by {', '.join(map(str, data['angles']))} degrees. "
-        f"Each has {data['train_per_class']} training images of each digit,\nand the networks are linear.\n"
+        f"The domains are handwritten digits, turned by {', '.join(map(str, data['angles']))} degrees.\n"
+        f"Each has {data['train_per_class']} training images of each digit, and the networks are linear.\n"
     )
     shared = ["--config", config, "--seed_everything", str(options.seed), "--data.split_seed", str(options.seed)]
     ours = (str(options.epsilon), "a network for each domain, kept within epsilon of a central one")
@@ -75,9 +75,10 @@ def _on_constraints(ours: Mapping[str, float], domains: list[str]) -> str:
     multipliers = {name: ours[f"multiplier/{name}"] for name in domains}
     if not (active := sum(value > 0 for value in multipliers.values())):
         return "Every multiplier is 0: no constraint binds at the end. Lower --epsilon to share more."
+    largest = max(domains, key=multipliers.__getitem__)
     return (
-        f"{active} of {len(domains)} multipliers are above 0: those domains are being held to a distance of about epsilon "
-        f"from the central\nnetwork. {max(domains, key=multipliers.__getitem__)} has the largest, so it pulls away hardest."
+        f"{active} of {len(domains)} multipliers are above 0: the constraint is holding those domains near the central "
+        f"network.\n{largest} has the largest, so it pulls away hardest."
     )
 
 

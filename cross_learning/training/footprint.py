@@ -8,7 +8,7 @@ import copy
 import itertools
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
@@ -105,7 +105,7 @@ def check_built(model: DomainNetworks, plan: Plan) -> None:
     """Refuse networks that exist, if training them cannot fit."""
     there = [x for x in _tensors(model) if x.device == plan.device]
     there += [x.grad for x in there if x.is_leaf and x.grad is not None]
-    _check_training(model, of_built(model), plan, _bytes(there))
+    _check_training(model, of_built(model), plan, _bytes(there), copies=isinstance(model.tasks, Copies | Stacked))
 
 
 def check_copies(model: DomainNetworks, network: nn.Module, option: Any, plan: Plan | None) -> None:
@@ -127,42 +127,45 @@ def check_copies(model: DomainNetworks, network: nn.Module, option: Any, plan: P
         there = _bytes(x for x in _tensors(network, model.backbone) if x.device == plan.device)
         _check_training(model, footprint, plan, there, copies=True)
     copies = len(counts) * _bytes(_tensors(network))  # they are made on the host, wherever they will train
-    _check(copies, 0, _HOST, f"{len(counts):,} copies of the network need {amount(copies)}", _remedy(model, True, 0))
+    if (room := _too_little_room(copies, 0, _HOST)) is not None:
+        raise _refusal(
+            f"{len(counts):,} copies of the network need {amount(copies)}", room, _HOST, _remedies(model, True)
+        )
 
 
-def _check_training(model: DomainNetworks, footprint: Footprint, plan: Plan, there: int, copies: bool = False) -> None:
+def _check_training(model: DomainNetworks, footprint: Footprint, plan: Plan, there: int, copies: bool) -> None:
     weights, added = footprint.in_bytes(plan)
     added *= plan.ranks_on_device  # the other ranks' weights may be in memory already, and are not counted
-    ranks = f" of {plan.ranks_on_device} ranks" * (plan.ranks_on_device > 1)
-    what = f"Training needs {amount(weights + added)}: {amount(weights)} for the networks and {amount(added)} for the "
-    copies = copies or isinstance(model.tasks, Copies | Stacked)
-    remedy = _remedy(model, copies, plan.optimizer_states)
-    _check(weights + added, there, plan.device, f"{what}gradients and optimizer{ranks}", remedy)
-
-
-def _remedy(model: DomainNetworks, copies: bool, optimizer_states: float) -> str:
-    ways = []
-    if copies:
-        suits = model.method.has_central and not isinstance(model.method, Parametric)
-        method = "" if suits else ", under the functional method with a finite `epsilon`"
-        ways.append(f"have the domains share one network, by `task_networks` adapters{method}")
-    if model.backbone is None:
-        ways.append("freeze a pretrained network as `backbone`")
-    if optimizer_states:
-        ways.append("set `optimizer` sgd, which keeps no state")
-    text = "; ".join([*ways, f"{'or ' * bool(ways)}give a smaller `network`."])
-    return text[0].upper() + text[1:]
-
-
-def _check(needed: int, there: int, device: torch.device, what: str, remedy: str) -> None:
-    """`there` is the part of `needed` that is already allocated."""
-    if os.environ.get(_OVERRIDE) or (free := free_memory(device)) is None or needed <= there + free:
+    if (room := _too_little_room(weights + added, there, plan.device)) is None:
         return
+    remedies = _remedies(model, copies)
+    if weights + plan.ranks_on_device * footprint.in_bytes(replace(plan, optimizer_states=0))[1] < room:
+        remedies.append("set `optimizer` sgd, which keeps no state")
+    ranks = f" of {plan.ranks_on_device} ranks" * (plan.ranks_on_device > 1)
+    parts = f"{amount(weights)} for the networks, {amount(added)} for the gradients and optimizer{ranks}"
+    raise _refusal(f"Training needs {amount(weights + added)} ({parts})", room, plan.device, remedies)
+
+
+def _too_little_room(needed: int, there: int, device: torch.device) -> int | None:
+    """The room on a device, if it is less than is needed. `there` is the part of the need that is already allocated."""
+    if os.environ.get(_OVERRIDE) or (free := free_memory(device)) is None or needed <= there + free:
+        return None
     release_unused_memory()
-    if needed > (room := there + (free_memory(device) or 0)):
-        raise UsageError(
-            f"{what}, and {'this machine' if device == _HOST else device} has {amount(room)} free. {remedy}"
-        )
+    room = there + (free_memory(device) or 0)
+    return room if room < needed else None
+
+
+def _remedies(model: DomainNetworks, copies: bool) -> list[str]:
+    suits = model.method.has_central and not isinstance(model.method, Parametric)
+    method = "" if suits else " and the functional method with a finite `epsilon`"
+    remedies = [f"share one network among the domains, by `task_networks` adapters{method}"] if copies else []
+    return remedies if model.backbone else [*remedies, "freeze a pretrained network as `backbone`"]
+
+
+def _refusal(need: str, room: int, device: torch.device, remedies: list[str]) -> UsageError:
+    ways = "; ".join([*remedies, "or give a smaller `network`"]).removeprefix("or ")
+    place = "this machine or job" if device == _HOST else device
+    return UsageError(f"{need}, and {place} has {amount(room)} free. {ways[0].upper()}{ways[1:]}.")
 
 
 def describe(model: Any, trainer: Trainer) -> str:

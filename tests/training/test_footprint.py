@@ -92,7 +92,7 @@ def test_an_accelerator_holds_the_training_and_the_host_only_the_weights(monkeyp
         check(host=9, gpu=3.9)
     with pytest.raises(UsageError, match="cuda:1 has"):
         check(host=9, gpu=4.9, plan=replace(plan, ranks=2))
-    with pytest.raises(UsageError, match=r"3 copies .* this machine has"):
+    with pytest.raises(UsageError, match=r"3 copies .* this machine or job has"):
         check(host=0.7, gpu=9)
 
 
