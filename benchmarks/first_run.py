@@ -3,7 +3,7 @@
 A seed draws both the split and the first weights. `screen` looks at validation samples only. Every method gets the same
 learning rates, and each extreme its best. An example qualifies if every multiplier ends above 0 on every seed, and the
 largest distance ends within a quarter of epsilon on average. The one that leads the better extreme most is chosen.
-`confirm` then scores the preset on the test samples of further seeds.
+`confirm` then scores the preset on the test samples of further seeds, beside fine-tuning at its best rate on the first.
 """
 
 import argparse
@@ -14,9 +14,12 @@ import warnings
 from typing import Any
 
 import numpy as np
+import yaml
 from lightning.pytorch import Trainer, seed_everything
+from scipy import stats
 
 from cross_learning import FineTuning, FunctionalCrossLearning
+from cross_learning.presets import presets
 from datamodules import RotatedDigitsDataModule
 
 ANGLES = ((0, 15, 30, 45), (0, 20, 40, 60))
@@ -43,6 +46,7 @@ def run(seed: int, data: dict[str, Any], stage: str, epochs: int, **options: Any
 
 def screen(seeds: range, epochs: int) -> None:
     print("| Angles | Per class | Consensus (lr) | Agnostic (lr) | Epsilon | lr | Accuracy | Lead | Qualifies |")
+    print("|---" * 9 + "|")
     for angles, per_class in itertools.product(ANGLES, PER_CLASS):
         data = SPLIT | {"angles": angles, "train_per_class": per_class}
         means = {
@@ -57,6 +61,33 @@ def screen(seeds: range, epochs: int) -> None:
             print(f"| {' | '.join(map(str, cells))} |", flush=True)
 
 
+def interval(values: np.ndarray, sign: str = "") -> str:
+    half = stats.t.ppf(0.975, len(values) - 1) * stats.sem(values)
+    return f"{values.mean():{sign}.1f} ± {half:.1f}"
+
+
+def confirm(seeds: range, screening_seeds: range, epochs: int) -> None:
+    preset = yaml.safe_load(presets()["demo"].read_text())
+    data, lrs = preset["data"]["init_args"], preset["sweep"]["lrs"]
+    tuned = max(LRS, key=lambda lr: sum(run(seed, data, "val", epochs, lr=lr)[0] for seed in screening_seeds))
+    methods = {
+        "cross-learning": preset["model"],
+        "consensus": {"epsilon": 0, "lr": lrs["consensus"][0]},
+        "agnostic": {"epsilon": math.inf, "lr": lrs["agnostic"][0]},
+        "fine-tuning": {"lr": tuned},
+    }
+    runs = {name: np.array([run(seed, data, "test", epochs, **own) for seed in seeds]) for name, own in methods.items()}
+    ours, bound, excess = runs["cross-learning"].T
+    print("| Method | lr | Test accuracy | Cross-learning's lead | Seeds on which it leads |\n" + "|---" * 5 + "|")
+    for name, figures in runs.items():
+        lead = ours - figures[:, 0]
+        versus = ["", ""] if name == "cross-learning" else [interval(lead, "+"), f"{(lead > 0).sum()} of {len(seeds)}"]
+        print(f"| {name} | {methods[name]['lr']} | {interval(figures[:, 0])} | {' | '.join(versus)} |")
+    print(
+        f"\nAll multipliers end above 0 on {bound.sum():.0f} seeds. The largest distance is {excess.mean():.2f} epsilon."
+    )
+
+
 def main(args: list[str] | None = None) -> None:
     """Print a Markdown table."""
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
@@ -66,7 +97,10 @@ def main(args: list[str] | None = None) -> None:
     options = parser.parse_args(args)
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):
-        screen(range(1, 1 + (options.seeds or 4)), options.epochs)
+        if options.step == "screen":
+            screen(range(1, 1 + (options.seeds or 4)), options.epochs)
+        else:
+            confirm(range(101, 101 + (options.seeds or 20)), range(1, 1 + min(options.seeds or 4, 4)), options.epochs)
 
 
 if __name__ == "__main__":
