@@ -83,9 +83,7 @@ def confirm(seeds: range, screening_seeds: range, epochs: int) -> None:
         lead = ours - figures[:, 0]
         versus = ["", ""] if name == "cross-learning" else [interval(lead, "+"), f"{(lead > 0).sum()} of {len(seeds)}"]
         print(f"| {name} | {methods[name]['lr']} | {interval(figures[:, 0])} | {' | '.join(versus)} |")
-    print(
-        f"\nAll multipliers end above 0 on {bound.sum():.0f} seeds. The largest distance is {excess.mean():.2f} epsilon."
-    )
+    print(f"\nAll multipliers end above 0 on {bound.sum():.0f} seeds. Largest distance: {excess.mean():.2f} epsilon.")
 
 
 def main(args: list[str] | None = None) -> None:

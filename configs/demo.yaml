@@ -1,5 +1,5 @@
-# The example of `cross-learning demo`: digits at four nearby angles, too few to learn each angle alone, and linear
-# networks, too simple to learn all angles at once. benchmarks/first_run.py chose it, and each method's learning rate.
+# The example of `cross-learning demo`: a few digits at four nearby angles. One linear network cannot suit all the
+# angles, so the constraints bind. benchmarks/first_run.py chose the example, and each method's learning rate.
 #   cross-learning fit --config demo
 model:
   network: linear

@@ -89,7 +89,7 @@ def _on_accuracy(scores: Scores, tested: int) -> str:
     error = 100 * math.sqrt(ours * (1 - ours) / tested)
     return (
         f"Cross-learning is {' and '.join(said)}. This is one seed, and on {tested} test\nimages an accuracy has a "
-        f"standard error of {error:.1f} points. The example was chosen to suit the method."
+        f"standard error of {error:.1f} points, so a gap below that says little."
     )
 
 
@@ -99,7 +99,7 @@ def _where_next(folder: Path) -> str:
         "cross-learning demo --epsilon 0.01": "a tighter bound; --seed 1 draws other images",
         "cross-learning fit --data.root YOUR_DATA": "a domain/class/image tree, or a table (README.md)",
         "docs/method.md": "the method, and how to read the multipliers",
-        "docs/commands.md": "this example over many seeds, and all options",
+        "docs/commands.md": "20 other seeds, where agnostic does as well; all options",
     }
     width = max(map(len, steps))
     lines = (f"  {step:{width}}  {meaning}" for step, meaning in steps.items())
