@@ -14,6 +14,7 @@ data:
     test_fraction: 0.5
 trainer:
   max_epochs: 50
+  check_val_every_n_epoch: 5
 sweep:
   lrs:
     consensus: [0.003]

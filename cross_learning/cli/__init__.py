@@ -15,7 +15,6 @@ from cross_learning.cli.allocator import keep_freed_memory, leave_imports_uncoll
 from cross_learning.errors import NOT_ACTIONABLE, TrainingError, UsageError
 
 _COMMANDS = {
-    "demo": ("demo", "Train cross-learning and both extremes on a built-in example, and compare them."),
     "fit": ("training", "Train a model. With no options, on the built-in rotated digits."),
     "validate": ("training", "Score a checkpoint on its validation samples."),
     "test": ("training", "Score a checkpoint on its test samples."),
@@ -26,6 +25,7 @@ _COMMANDS = {
     "strip": ("stripping", "Write a checkpoint without its optimizer, at about a third of the size."),
     "inspect": ("inspecting", "Show the domains, classes, split and problems of a data set."),
     "prepare": ("preparing", "Download and cache all that a run needs, ahead of time."),
+    "demo": ("demo", "Train cross-learning and both extremes on a built-in example, and compare them."),
 }
 
 
