@@ -5,6 +5,7 @@ NOT_ACTIONABLE = (
     ".*smaller than the logging interval",  # everything is logged by epoch
     ".*resuming from a checkpoint that ended before the epoch ended",  # the sampler skips the finished steps
     ".*Using `DistributedSampler` with the dataloaders",  # padding is masked
+    ".*in eval mode at the start of training",  # those that are held fixed
     ".*The `srun` command is available",
     ".*callbacks used to create the checkpoint need to be provided",
     ".*Total length of .* across ranks is zero",  # there is no validation split

@@ -30,6 +30,7 @@ from cross_learning.training import footprint
 from cross_learning.training.callbacks import RunCheckpoints, StoreTrainerSettings
 from cross_learning.training.checkpoints import KEY, read_checkpoint
 from cross_learning.training.dashboard import naming_events, run_logger
+from cross_learning.training.held_out import STAGE as HELD_OUT
 from cross_learning.training.inheriting import add_domains
 from cross_learning.training.leaks import split_of
 from cross_learning.training.module import DomainModule
@@ -270,7 +271,8 @@ def _store_scores(file: Path, stage: str, scores: dict[str, float]) -> None:
         earlier = _finite(json.loads(file.read_bytes())) if file.exists() else {}
     except (ValueError, TypeError, AttributeError):
         lost = " (it was damaged, and now holds only these scores)"
-    write_json(file, {name: value for name, value in earlier.items() if not name.startswith(f"{stage}/")} | scores)
+    stale = (f"{stage}/", f"{HELD_OUT}/") if any(name.startswith(f"{HELD_OUT}/") for name in scores) else f"{stage}/"
+    write_json(file, {name: value for name, value in earlier.items() if not name.startswith(stale)} | scores)
     print(f"Metrics: {file}{lost}")
 
 
