@@ -110,9 +110,8 @@ def check_built(model: DomainNetworks, plan: Plan) -> None:
 
 def check_copies(model: DomainNetworks, network: nn.Module, option: Any, plan: Plan | None) -> None:
     """Refuse a copy of the network for each domain, before any is made. Without a plan, only their weights must fit."""
-    kind = (
-        type(option) if isinstance(option, nn.Module) else resolve(option or "copies", "task_networks", TASK_NETWORKS)
-    )
+    built_in: Any = TASK_NETWORKS
+    kind = type(option) if isinstance(option, nn.Module) else resolve(option or "copies", "task_networks", built_in)
     kind = getattr(kind, "func", kind)
     if not (isinstance(kind, type) and issubclass(kind, Copies | Stacked)):
         return
