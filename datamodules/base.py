@@ -1,10 +1,12 @@
 """The split, the loaders and the description that all domain data shares."""
 
 import abc
+import copy
+import dataclasses
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
 import torch
@@ -15,10 +17,12 @@ from torch.utils.data import DataLoader
 
 from datamodules.adoption import in_model_terms
 from datamodules.batches import Batch, Batches, unchanged
-from datamodules.errors import DataError, at_least, some
+from datamodules.errors import DataError, at_least
+from datamodules.folds import fold_stages
+from datamodules.held_out import HeldOut, Part
 from datamodules.samples import STAGES, Samples
 from datamodules.sampling import RowSampler, StepSampler
-from datamodules.split import split
+from datamodules.split import TRAIN, VAL, split, units_of
 from datamodules.summary import summarize
 from datamodules.workers import outlive_stop_signals, worker_context
 
@@ -39,6 +43,8 @@ class SplitDataModule(LightningDataModule, abc.ABC):
         val_per_class: Validate on this many per class and domain in place of `val_fraction`, never more than half.
         draw: Which draw of validation and training samples to take. Every draw has the same test set.
         num_workers: Loader processes. Cached images and tables need none.
+        train_on_val: Train on the validation samples too, so that there are none. The test set does not move.
+        hold_out: Domains to leave out of training, for scoring the central network and adapting. No split moves.
     """
 
     _absent_label = float("nan")  # the target for a model's label that the data never names
@@ -53,6 +59,8 @@ class SplitDataModule(LightningDataModule, abc.ABC):
         val_per_class: int | None = None,
         draw: int = 0,
         num_workers: int = 0,
+        train_on_val: bool = False,
+        hold_out: Sequence[str] | None = None,
     ) -> None:
         super().__init__()
         self.save_hyperparameters(ignore=["train", "val", "test"], logger=False)  # data sets are never stored
@@ -62,6 +70,9 @@ class SplitDataModule(LightningDataModule, abc.ABC):
         at_least(self.hparams, batch_size=1, train_per_class=1, val_per_class=0, num_workers=0, split_seed=0, draw=0)
         self.batch_size, self.num_workers = batch_size, num_workers
         self._split_options = (split_seed, test_fraction, val_fraction, train_per_class, val_per_class, draw)
+        self._train_on_val, self._held_out = train_on_val, HeldOut.named(hold_out)
+        self.hparams["hold_out"] = list(self._held_out.names) or None
+        self._fold: tuple[int, int, bool] | None = None
         self._only_stage: str | None = None
         self._shuffled_batch_size: int | None = None
         self._model_spec: dict[str, Any] | None = None
@@ -100,7 +111,7 @@ class SplitDataModule(LightningDataModule, abc.ABC):
     @functools.cached_property
     def _samples(self) -> Samples:
         """The data as it is served. `adopt` replaces it."""
-        return self._source
+        return self._held_out.served(self._source, self._source)
 
     @property
     def _inputs(self) -> Any:
@@ -108,9 +119,20 @@ class SplitDataModule(LightningDataModule, abc.ABC):
 
     @functools.cached_property
     def _stages(self) -> np.ndarray:
-        if self._only_stage is not None:
+        return self._held_out.stages(self._source, self._stages_of_all_domains())
+
+    def _stages_of_all_domains(self) -> np.ndarray:
+        if self._only_stage is not None and self._held_out.part is None:
             return np.full(len(self._source.domains), STAGES.index(self._only_stage))
-        return split(self._source, *self._split_options)
+        stages = split(self._source, *self._split_options)
+        if self._fold is not None:
+            fold, count, validate = self._fold
+            seed, _, val_fraction, train_per_class, val_per_class, draw = self._split_options
+            stated = fold_stages(self._source, stages, fold, count, seed + ((draw + 1) << 48))
+            val_fraction, val_per_class = (val_fraction, val_per_class) if validate else (0, None)
+            samples = dataclasses.replace(self._source, stages=stated)
+            return split(samples, seed, 0, val_fraction, train_per_class, val_per_class, draw)
+        return np.where(stages == VAL, TRAIN, stages) if self._train_on_val else stages
 
     @functools.cached_property
     def _order(self) -> np.ndarray:
@@ -130,21 +152,13 @@ class SplitDataModule(LightningDataModule, abc.ABC):
         for name in names:
             self.__dict__.pop(name, None)
 
-    def _check_trainable(self, counts: np.ndarray) -> None:
-        samples = self._samples
-        if samples.class_names is not None and len(samples.class_names) < 2:
-            raise DataError(f"The data has only the class {some(samples.class_names)}. Give it two or more.")
-        if samples.label_names == []:
-            raise DataError("No sample has a label. Give some of them one.")
-        if empty := [samples.domain_names[i] for i in np.flatnonzero(counts == 0)]:
-            raise DataError(f"No training samples are left in the domain {some(empty)}. Add some, or remove it.")
-
     @functools.cached_property
     def spec(self) -> dict[str, Any]:
         """What a module must know to build its networks. It travels in the checkpoint."""
         samples, (rows, counts), model = self._samples, self._members("train"), self._model_spec
         if model is None:
-            self._check_trainable(counts)
+            self._held_out.check(self._source)
+            samples.check_trainable(counts)
         spec: dict[str, Any] = {"domains": samples.domain_names, "classes": samples.class_names}
         spec["counts"] = counts.tolist()
         if samples.class_names:
@@ -170,7 +184,8 @@ class SplitDataModule(LightningDataModule, abc.ABC):
             spec: The model's spec.
             new_domains: Accept domains that the model lacks. They come after its own, unless the data has all of those.
         """
-        self._samples = in_model_terms(self._read_for(spec), spec, new_domains, self._absent_label)
+        samples = self._held_out.served(self._read_for(spec), self._source)
+        self._samples = in_model_terms(samples, spec, new_domains, self._absent_label)
         self._model_spec = spec
         self._forget("spec", "_order")
 
@@ -181,13 +196,45 @@ class SplitDataModule(LightningDataModule, abc.ABC):
         self._only_stage = stage
         self._forget("spec", "_stages")
 
-    def states_split(self) -> bool:
-        """Whether the data itself marks some samples for testing."""
-        return self._source.stages is not None and STAGES.index("test") in self._source.stages
+    def held_out(self, part: Part) -> Self:
+        """The domains under `hold_out` alone: their "train" samples to train on, or their "test" or "all" to score."""
+        self._held_out.check(self._source, asked_for=True)
+        other = copy.copy(self)
+        other._held_out, other.trainer = dataclasses.replace(self._held_out, part=part), None
+        other._model_spec = other._fold = None
+        other._forget("spec", "_samples", "_stages", "_order")
+        return other
+
+    def held_out_domains(self) -> list[str]:
+        """The names under `hold_out` that the data has."""
+        return self._held_out.found(self._source)
+
+    def use_fold(self, fold: int, count: int, validate: bool = False) -> None:
+        """Cross-validate within the training and validation samples. Call it before a model is built for the data.
+
+        One fold takes the place of the test samples, which are left out altogether, and the other folds train. With
+        times, only those before it do.
+
+        Args:
+            fold: Which fold to hold out, from 0.
+            count: The number of folds.
+            validate: Draw validation samples from the other folds, for a method that needs some to train.
+        """
+        self._fold = (fold, count, validate)
+        self._forget("spec", "_stages")
+
+    def states_split(self, stage: str = "test") -> bool:
+        """Whether the data itself marks some samples for a stage."""
+        return self._source.stages is not None and STAGES.index(stage) in self._source.stages
+
+    def sample_groups(self) -> np.ndarray:
+        """A number for each of a batch's `indices`. It is equal for duplicates and within a group."""
+        return units_of(self._source)
 
     def domains_with_samples(self) -> list[str]:
         """After `adopt`, these may be only some of the spec's domains."""
-        return [self._samples.domain_names[i] for i in np.unique(self._samples.domains)]
+        served = self._samples.domains[self._held_out.is_served(self._source)]
+        return [self._samples.domain_names[i] for i in np.unique(served)]
 
     def shuffle_rows(self, batch_size: int | None) -> None:
         """Make each training step a random draw of `batch_size` rows, whatever their domains. None undoes it.
@@ -209,7 +256,7 @@ class SplitDataModule(LightningDataModule, abc.ABC):
 
     def notes(self) -> list[str]:
         """What the reader has merged, dropped or reinterpreted."""
-        return list(self._samples.problems)
+        return [*self._held_out.notes(self._source), *self._samples.problems]
 
     def summary(self) -> dict[str, Any]:
         """The classes or labels, each domain's counts, and anything odd that was found."""

@@ -22,8 +22,10 @@ _COMMANDS = {
     "predict": ("predicting", "Write a checkpoint's predictions for new inputs as CSV."),
     "adapt": ("adapting", "Add new domains to a checkpoint, from their own samples alone."),
     "export": ("exporting", "Write a model as a torch.export or ONNX file."),
+    "strip": ("stripping", "Write a checkpoint without its optimizer, at about a third of the size."),
     "inspect": ("inspecting", "Show the domains, classes, split and problems of a data set."),
     "prepare": ("preparing", "Download and cache all that a run needs, ahead of time."),
+    "demo": ("demo", "Train cross-learning and both extremes on a built-in example, and compare them."),
 }
 
 
