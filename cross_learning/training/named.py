@@ -32,8 +32,8 @@ class FunctionalCrossLearning(DomainModule):
     Args:
         epsilon: Bound on each domain's mean distance: one value, or one per domain. 0 is consensus, inf is agnostic.
             auto trains several values side by side with adapters, and mixes them on validation.
-        distance: logits, kl, l1 or l2 for classes; squared or absolute between raw outputs; or the import path of
-            a function. By default logits for classes, and otherwise squared.
+        distance: logits, kl, l1, l2 or l2_squared for classes; squared or absolute between raw outputs; or the import
+            path of a function. By default logits for classes, and otherwise squared.
         dual_lr: Step size of the multipliers. By default it adapts to each multiplier and to epsilon, and after a
             warm start `lr` is multiplied by min(1, 2 * sqrt(epsilon)).
         constraint_evaluation: Take the dual step from the distances seen during the epoch (running), or from a

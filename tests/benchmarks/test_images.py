@@ -53,4 +53,8 @@ def test_the_open_choices_go_by_validation_and_a_constraint_that_binds():
 
 def test_the_accuracy_with_adapters(tree, capsys):
     adapters.main(["--accuracy", "images", "--seeds", "2", "--epochs", "1"])
-    assert [row[0] for row in rows(capsys)][2:] == ["adapters in the head", "adapters minus pooled", "adapters minus copies"]
+    assert [row[0] for row in rows(capsys)][2:] == [
+        "adapters in the head",
+        "adapters minus pooled",
+        "adapters minus copies",
+    ]
