@@ -59,6 +59,8 @@ def _print_domains(summary: dict[str, Any]) -> None:
 
 
 def _range(column: dict[str, Any]) -> str:
+    if column["kind"] == "text":
+        return "{0} to {2} words, median {1}".format(*column["words"])
     if column["kind"] == "category":
         return f"{column['categories']} categories: {some([name[:20] for name in column['commonest'][:3]])}"
     return " to ".join(end if isinstance(end, str) else f"{end:.7g}" for end in column["range"])

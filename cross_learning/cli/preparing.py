@@ -9,6 +9,7 @@ from lightning.pytorch.plugins.environments import LightningEnvironment
 from cross_learning.cli.options import Options
 from cross_learning.core.factories import instantiate
 from cross_learning.training.module import DomainModule
+from datamodules import TableDataModule
 
 
 def prepare(args: Sequence[str]) -> None:
@@ -25,4 +26,5 @@ def prepare(args: Sequence[str]) -> None:
             "enable_checkpointing": False,
         }
         model.attach(data, Trainer(accelerator=settings["trainer"]["accelerator"], **alone).strategy.root_device)
-    print(f"Ready. The cache is in {data.cache_dir}" if hasattr(data, "cache_dir") else "This data needs no cache.")
+    cached = hasattr(data, "cache_dir") and (not isinstance(data, TableDataModule) or "text" in data.spec)
+    print(f"Ready. The cache is in {data.cache_dir}" if cached else "This data needs no cache.")

@@ -22,6 +22,7 @@ from cross_learning.core.networks.building import (
     takes,
 )
 from cross_learning.core.networks.pretrained import FrozenBackbone, is_pretrained, pretrained
+from cross_learning.core.networks.text import TextBackbone, TextNetwork, Tokenize, Tokenizer, text_encoder
 from cross_learning.core.scores import tagged
 from cross_learning.core.targets import Numbers, Target, make_target
 from cross_learning.core.task_networks import TASK_NETWORKS
@@ -54,6 +55,7 @@ class DomainNetworks(nn.Module):
         self.tasks: TaskNetworks | None = None
         self.central: nn.Module | None = None
         self.backbone: FrozenBackbone | None = None
+        self.tokenizer: Tokenizer | None = None
         self.metric = ""
         """The tag of the validation score that selects, such as accuracy_mean."""
         self.position = (0, 0)
@@ -73,7 +75,8 @@ class DomainNetworks(nn.Module):
         self.selection_metric, self.metric = choose_metric(parts["metric"], self.target.metrics)
         method.model = self
         with torch.random.fork_rng(devices=[]):
-            network, example, (mean, std) = self._make_network(download)
+            make = self._make_text_network if self.spec.get("text") else self._make_network
+            network, example, (mean, std) = make(download)
             self.tasks = self._make_tasks(network, example) if method.has_tasks else None
         self.central = network if method.has_central else None
         axes = len(self.spec["input_shape"]) - 1 if isinstance(example, Tensor) else 0
@@ -90,7 +93,8 @@ class DomainNetworks(nn.Module):
         shape, outputs = spec["input_shape"], self.target.num_outputs
         example, scaling = example_input(shape), (spec.get("input_mean", [0.0]), spec.get("input_std", [1.0]))
         if backbone or is_pretrained(option):
-            require(len(shape) == 3 and shape[0] == 3, "A pretrained network needs colour images. Use another.")
+            remedy = "Name the table's `text` columns, or use another" if "columns" in spec else "Use another"
+            require(len(shape) == 3 and shape[0] == 3, f"A pretrained network needs colour images or text. {remedy}.")
         if backbone:
             features, scaling = pretrained(backbone, 0, download, spec)
             shape = list(probe(features, example).shape[1:])
@@ -107,6 +111,28 @@ class DomainNetworks(nn.Module):
             if isinstance(as_given, dict) or (spec["input_dtype"] != "uint8" and takes(network, as_given)):
                 example, spec["raw_inputs"] = as_given, True
         return checked(network, example, outputs), example, scaling
+
+    def _make_text_network(self, download: bool) -> tuple[nn.Module, Any, tuple[list[float], list[float]]]:
+        """The same for a table with text. The mean and std are those of its other features."""
+        spec, backbone, outputs = self.spec, self._parts["backbone"], self.target.num_outputs
+        name, columns, (features,) = backbone or self._parts["network"], len(spec["text"]), spec["input_shape"]
+        require(
+            isinstance(name, str) and name.startswith("hf/"),
+            "Text needs an encoder. Give hf/NAME as `backbone` or as `network`, as the preset text does.",
+        )
+        encoder, self.tokenizer = text_encoder(name, download, spec)
+        if backbone:
+            self.backbone = TextBackbone(encoder, self.tokenizer, columns)
+        torch.default_generator.manual_seed(self.seed)
+        option = self.method.network(self._parts["network"])
+        if backbone:
+            levels = [0] * (columns * encoder.width) + spec["input_levels"]  # so that no embedding is cut into bins
+            network = make_network(option, [len(levels)], outputs, spec | {"input_levels": levels})
+            example = example_input([len(levels)])
+        else:
+            network = TextNetwork(encoder, columns, features, outputs)
+            example = example_input({"tokens": [columns, 4], "features": [features]}, {"tokens": "int64"})
+        return checked(network, example, outputs), example, (spec["input_mean"], spec["input_std"])
 
     def _make_tasks(self, network: nn.Module, example: Any) -> TaskNetworks:
         spec, needed, option = self.spec, self.method.task_networks, self._parts["task_networks"]
@@ -195,12 +221,15 @@ class DomainNetworks(nn.Module):
 
     def as_inputs(self, inputs: Any) -> Any:
         """Inputs in the networks' precision. Integers are left alone if the network takes them."""
-        raw, dtype = self.spec.get("raw_inputs"), self.normalize.scale.dtype
+        if self.tokenizer and not isinstance(inputs, Mapping):
+            return inputs  # strings
+        raw, dtype = self.spec.get("raw_inputs") or self.tokenizer, self.normalize.scale.dtype
         return map_inputs(lambda x: x if raw and not x.is_floating_point() else x.to(dtype), inputs)
 
     def preprocessing(self) -> list[nn.Module]:
         """What lies between the data's inputs and the networks."""
-        return [] if self.spec.get("raw_inputs") else [self.normalize, *([self.backbone] if self.backbone else [])]
+        first = Tokenize(self.tokenizer, self.normalize, len(self.spec["text"])) if self.tokenizer else self.normalize
+        return [] if self.spec.get("raw_inputs") else [first, *([self.backbone] if self.backbone else [])]
 
     def bare_network(self, domain: str | None) -> nn.Module:
         """A domain's network, or the central one for None, with nothing before or after it."""
@@ -229,14 +258,14 @@ class DomainNetworks(nn.Module):
         """Apply `network_for(domain)`."""
         return self.network_for(domain)(self.as_inputs(inputs))
 
-    def predict_rows(self, inputs: Tensor, domains: Tensor) -> Tensor:
+    def predict_rows(self, inputs: Any, domains: Tensor) -> Tensor:
         """Predictions for rows of any domains in any order, given each one's index, or -1 for the central network."""
-        inputs, predictions = self.as_inputs(inputs), self.tensor(0).new_empty(len(inputs), self.target.num_outputs)
+        inputs, predictions = self.as_inputs(inputs), self.tensor(0).new_empty(len(domains), self.target.num_outputs)
         if (unknown := domains < 0).any():
-            predictions[unknown] = self(inputs[unknown], None)
+            predictions[unknown] = self(map_inputs(lambda x: x[unknown], inputs), None)
         if len(rows := domains.argsort(stable=True)[int(unknown.sum()) :]):
             self.pooled, sizes = not self.separated, domains[rows].bincount(minlength=len(self.spec["domains"]))
-            inputs = nn.Sequential(*self.preprocessing())(inputs[rows])
+            inputs = nn.Sequential(*self.preprocessing())(map_inputs(lambda x: x[rows], inputs))
             step = Step(self, inputs, predictions, domains[rows], sizes.tolist(), predictions)  # no targets or weights
             predictions[rows] = self.rescale(step.outputs)
         return predictions

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +12,7 @@ from torch import nn
 from cross_learning.core.factories import UNSTORED, import_path, to_builtins
 from cross_learning.core.intervals import Intervals
 from cross_learning.core.model import DomainNetworks
+from cross_learning.core.networks.text import TextBackbone
 from cross_learning.core.scores import Tally
 from cross_learning.errors import UsageError, require
 from cross_learning.moved import current_path
@@ -35,14 +37,30 @@ def attach(model: DomainNetworks, data: Any, device: torch.device) -> None:
         if own != other:
             odd = sorted(set(own or []) ^ set(other or []), key=str)[:5]
             raise UsageError(f"The data and the model differ in their {key} ({odd}). Use the run's data, {_START_ANEW}")
+    limit = model.spec.get("max_tokens")
+    require(data.spec.get("max_tokens") in (None, limit), "The model's `max_tokens` cannot change. Leave it out.")
     if hasattr(data, "shuffle_rows"):
         least = model.method.batch_size(sum(model.spec["counts"]))
         data.shuffle_rows(max(data.batch_size, least) if model.one_pass else None)
-    if hasattr(data, "use_encoder") and model.backbone is None:
+    if model.tokenizer is not None:
+        _serve_text(model.backbone, data, device)
+    elif hasattr(data, "use_encoder") and model.backbone is None:
         data.use_encoder(None)
     elif hasattr(data, "use_encoder") and model.backbone is not None:
         encoder = copy.deepcopy(nn.Sequential(*model.preprocessing())).to(device, torch.float32)
         data.use_encoder(lambda images: encoder(images.to(device)), model.backbone.identity())
+
+
+def _serve_text(backbone: nn.Module | None, data: Any, device: torch.device) -> None:
+    """A frozen encoder's features come from the cache, and a new model standardises them by the training rows."""
+    require(hasattr(data, "use_embedder"), "The model was trained on a table with text. Give it a TableDataModule.")
+    if not isinstance(backbone, TextBackbone):
+        data.use_embedder(None)
+        return
+    encoder = functools.cache(lambda: copy.deepcopy(backbone).to(device, torch.float32))
+    data.use_embedder((lambda texts: encoder().embed(texts), backbone.width, backbone.identity()))
+    if not backbone.calibrated:
+        backbone.calibrate(data.training_embeddings())
 
 
 def store(model: "DomainModule", checkpoint: dict[str, Any], running: Tally | None) -> None:

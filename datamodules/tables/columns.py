@@ -135,10 +135,10 @@ def _numbers(values: np.ndarray, column: dict[str, Any]) -> Iterator[np.ndarray]
         yield values
 
 
-def encode_in_chunks(features: Features, encoding: Encoding, size: int) -> Iterator[np.ndarray]:
+def encode_in_chunks(features: Features, encoding: Encoding, count: int, size: int) -> Iterator[np.ndarray]:
     """Lay out numbers as they are, the mean where missing, and categories one-hot, all zero where unseen."""
     starts = np.cumsum([0, *(len(inputs_of(column)) for column in encoding)])
-    count, places = len(features[encoding[0]["name"]].values), {}
+    places = {}
     for column in encoding:
         place = {category: i for i, category in enumerate(column.get("categories", ()))}
         places[column["name"]] = np.array([place.get(key, -1) for key in features[column["name"]].keys], dtype=int)
@@ -155,11 +155,11 @@ def encode_in_chunks(features: Features, encoding: Encoding, size: int) -> Itera
         yield inputs
 
 
-def encode(features: Features, encoding: Encoding) -> np.ndarray:
-    """All rows' inputs."""
-    shape = (len(features[encoding[0]["name"]].values), sum(len(inputs_of(column)) for column in encoding))
+def encode(features: Features, encoding: Encoding, count: int) -> np.ndarray:
+    """The inputs of all `count` rows."""
+    shape = (count, sum(len(inputs_of(column)) for column in encoding))
     inputs = np.empty(shape, dtype=np.float32)
-    for i, chunk in enumerate(encode_in_chunks(features, encoding, _ROWS_AT_ONCE)):
+    for i, chunk in enumerate(encode_in_chunks(features, encoding, count, _ROWS_AT_ONCE)):
         inputs[i * _ROWS_AT_ONCE : (i + 1) * _ROWS_AT_ONCE] = chunk
     return inputs
 

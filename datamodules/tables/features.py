@@ -14,6 +14,7 @@ from datamodules.tables import dates, wild
 from datamodules.tables.numbers import all_match, is_number
 from datamodules.tables.spellings import read_names
 from datamodules.tables.table import Table
+from datamodules.tables.texts import looks_like_prose
 
 _SAMPLE = 5000  # cells that decide the kind of a longer column
 _DECORATED = re.compile(r"[(]?[-+<>~]?\s?[$€£¥']?\s?[-+]?[0-9][0-9.,\s]*([%$€£¥)-]|\s[A-Za-z]{1,3})?")
@@ -129,11 +130,8 @@ def guess_feature(table: Table, name: str, is_time: bool = False) -> Feature:
         table.notes.append(
             f"{name!r} looks like codes, and is read as categories. For amounts, list it under `numeric`."
         )
-    elif len(feature.keys) > max(20, len(table) // 2) and table.type_of(name) != "category":
-        raise DataError(
-            f"{table.path}: {name!r} has {len(feature.keys)} different texts, like an identifier. Remove it, or "
-            f"{_REMEDY}"
-        )
+    elif kind == "category" and table.type_of(name) != "category":
+        _check_categories(table, name, len(feature.keys))
     elif (
         kind == "number"
         and not is_time
@@ -145,6 +143,20 @@ def guess_feature(table: Table, name: str, is_time: bool = False) -> Feature:
             f"{name!r} numbers the rows, and is used as a feature. If it is an identifier, list it under `ignore`."
         )
     return feature
+
+
+def _check_categories(table: Table, name: str, count: int) -> None:
+    """Refuse a column in which most cells differ, and point out one that holds sentences."""
+    prose = count > min(20, len(table) // 2) and looks_like_prose(table.distinct(name).texts)
+    if count > max(20, len(table) // 2):
+        raise DataError(
+            f"{table.path}: {name!r} holds free text. To learn from it, list it under `text`; or else under `ignore`."
+            if prose
+            else f"{table.path}: {name!r} has {count} different texts, like an identifier. Remove it, or {_REMEDY} "
+            "If they are words to learn from, list it under `text`."
+        )
+    if prose:
+        table.notes.append(f"{name!r} is read as categories. To learn from its words, list it under `text`.")
 
 
 def _guess_kind(table: Table, name: str) -> tuple[str, bool]:

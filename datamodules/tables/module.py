@@ -3,23 +3,27 @@
 import contextlib
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import numpy as np
 import pandas as pd
+import torch
 
 from datamodules.base import SplitDataModule
-from datamodules.errors import DataError, some
+from datamodules.errors import DataError, at_least, some
 from datamodules.names import name_key
 from datamodules.rating_headings import look_like_ratings, named_like_ratings
 from datamodules.samples import Samples, target_kind
+from datamodules.storage import default_cache_dir
 from datamodules.tables import columns
 from datamodules.tables.describing import describe_column, notes_on_precision, notes_on_split, notes_on_wild_cells
+from datamodules.tables.embeddings import Embedder, cached_embeddings
 from datamodules.tables.header import NoHeader
 from datamodules.tables.reading import Parsed, Roles, read_samples
 from datamodules.tables.rules import LATEST, Rules, as_texts
 from datamodules.tables.sources import read_table
 from datamodules.tables.spellings import match_known
+from datamodules.tables.texts import TextRows, describe_text, notes_on_recurring
 
 
 class TableDataModule(SplitDataModule):
@@ -43,6 +47,9 @@ class TableDataModule(SplitDataModule):
         merge_spellings: Take names that differ only in case or spacing, or as 7 and 7.0 do, for one.
         clip_wild: Replace a feature's value that lies very far from all others by the nearest ordinary one.
         reader: The version of the rules for reading. Runs of release 0.1.0 have 1, and keep it.
+        text: Columns of free text, which the model's hf/NAME encoder reads.
+        max_tokens: Read only so many tokens of each text. By default as many as the encoder usually does.
+        cache_dir: Where a frozen encoder's features of the texts are kept. By default ~/.cache/cross-learning.
     """
 
     def __init__(
@@ -64,6 +71,9 @@ class TableDataModule(SplitDataModule):
         merge_spellings: bool = True,
         clip_wild: bool = True,
         reader: int = LATEST,
+        text: str | Sequence[str] = (),
+        max_tokens: int | None = None,
+        cache_dir: str | Path | None = None,
         **kwargs: Any,
     ) -> None:
         frame, root = (root, None) if isinstance(root, pd.DataFrame) else (None, root)  # before the options are stored
@@ -81,13 +91,17 @@ class TableDataModule(SplitDataModule):
             ignore=as_texts(ignore),
             categorical=as_texts(categorical),
             numeric=as_texts(numeric),
+            text=list({name_key(name): name for name in as_texts(text)}.values()),
         )
+        at_least({"max_tokens": max_tokens}, max_tokens=8)
+        self.cache_dir = self._absolute("cache_dir", cache_dir) or default_cache_dir()
         _check(self._roles)
         markers = None if missing is None else tuple(as_texts(missing))
         self._rules = Rules(reader, markers, merge_spellings, decimal, day_first)
         self._text_encoding, self._clip_wild = encoding, clip_wild
         self._read_for_model: tuple[tuple, Samples] | None = None
         self._encoded: tuple[Parsed, columns.Encoding, np.ndarray] | None = None
+        self._embedded: tuple[Parsed, str, list[np.ndarray]] | None = None
 
     def _read(self, spec: dict[str, Any] | None = None) -> Samples:
         if self.root is None:
@@ -115,7 +129,7 @@ class TableDataModule(SplitDataModule):
                 reader=rules.version, merge_spellings=rules.merge_spellings, missing=rules.stored()["missing"]
             )
             self._forget("_source", "_stages")
-        asked = (spec["columns"], spec.get("classes"), target_kind(spec), rules)
+        asked = (spec["columns"], spec.get("text"), spec.get("classes"), target_kind(spec), rules)
         if self._read_for_model and self._read_for_model[0] == asked and _same_names(self._read_for_model[1], spec):
             return self._read_for_model[1]
         with contextlib.suppress(DataError):  # a few rows may be readable only with the model's help
@@ -129,18 +143,37 @@ class TableDataModule(SplitDataModule):
         return samples
 
     @property
-    def _inputs(self) -> np.ndarray:
+    def _inputs(self) -> np.ndarray | TextRows:
         parsed, encoding = self._samples.inputs, self.spec["columns"]
         if self._encoded is None or self._encoded[0] is not parsed or self._encoded[1] != encoding:
-            self._encoded = (parsed, encoding, columns.encode(parsed.features, encoding))
-        return self._encoded[2]
+            self._encoded = (parsed, encoding, columns.encode(parsed.features, encoding, len(parsed.places)))
+        if not parsed.texts:
+            return self._encoded[2]
+        embeddings = self._embedded[2] if self._embedded and self._embedded[0] is parsed else None
+        return TextRows(self._encoded[2], parsed.texts, embeddings)
+
+    def use_embedder(self, embedder: tuple | None) -> None:
+        """Serve an `Embedder`'s features in place of the texts, computed once for each text and kept in the cache."""
+        parsed = self._samples.inputs
+        if embedder is None:
+            self._embedded = None
+            return
+        embedder = Embedder(*embedder)
+        if not (self._embedded and self._embedded[0] is parsed and self._embedded[1] == embedder.identity):
+            self._embedded = (parsed, embedder.identity, cached_embeddings(parsed.texts, embedder, self.cache_dir))
+
+    def training_embeddings(self) -> torch.Tensor:
+        """After `use_embedder`, the training rows' features, or an even share of them: (rows, columns, width)."""
+        rows = self._members("train")[0]
+        return cast(TextRows, self._inputs).text_of(rows[:: 1 + len(rows) // 50_000])["embeddings"]
 
     def _describe_inputs(self) -> dict[str, Any]:
         parsed, rows, model = self._samples.inputs, self._members("train")[0], self._model_spec or {}
         clip_wild = self._clip_wild and parsed.rules.version > 1
         encoding = model.get("columns") or columns.fit_encoding(parsed.features, rows, parsed.rules, clip_wild)
         inputs = [scaling for column in encoding for scaling in columns.inputs_of(column)]
-        return {
+        text = {"text": model.get("text") or list(parsed.texts), "max_tokens": self.hparams["max_tokens"]}
+        return (text if parsed.texts else {}) | {
             "input_shape": [len(inputs)],
             "input_kind": "table",
             "input_mean": [scaling["mean"] for scaling in inputs],
@@ -160,12 +193,15 @@ class TableDataModule(SplitDataModule):
             *notes_on_wild_cells(parsed.places, parsed.features, self.spec["columns"]),
             *notes_on_precision(samples),
             *super().notes(),
+            *notes_on_recurring(parsed.texts, self._stages),
             *(() if self._only_stage else notes_on_split(samples, self._stages, held_out)),
         ]
 
     def summary(self) -> dict[str, Any]:
         """Also each feature's kind and range, under "columns"."""
-        return super().summary() | {"columns": list(map(describe_column, self._samples.inputs.features.values()))}
+        parsed = self._samples.inputs
+        texts = [describe_text(heading, column) for heading, column in parsed.texts.items()]
+        return super().summary() | {"columns": [*map(describe_column, parsed.features.values()), *texts]}
 
 
 def _as_text(name: object) -> str | None:
@@ -185,6 +221,9 @@ def _check(roles: Roles) -> None:
     for option, name in (("split", roles.split), ("time", roles.time)):
         if name and name_key(name) in (domain, *targets):
             raise DataError(f"`{option}` is {name!r}, which is the domain or a target. Name a column of its own.")
+    others = (*roles.essential, roles.split, roles.time, *roles.ignore, *roles.categorical, *roles.numeric)
+    if both := [name for name in roles.text if name_key(name) in map(name_key, filter(None, others))]:
+        raise DataError(f"{some(both)} is under `text`, and another option names it too. Take it out of one.")
     if both := [name for name in roles.numeric if name_key(name) in map(name_key, roles.categorical)]:
         raise DataError(f"{some(both)} is under both `numeric` and `categorical`. Take it out of one.")
 
@@ -202,6 +241,7 @@ def _was_read_as(samples: Samples, spec: dict[str, Any]) -> bool:
     key, features = parsed.rules.key, parsed.features
     return (
         {name: feature.kind for name, feature in features.items()} == {name: c["kind"] for name, c in trained.items()}
+        and list(map(name_key, parsed.texts)) == list(map(name_key, spec.get("text", ())))
         and samples.kind == target_kind(spec)
         and set(map(key, samples.class_names or [])) <= set(map(key, spec.get("classes") or []))
         and (parsed.decimal is not None or spec.get("decimal") != ",")

@@ -18,6 +18,7 @@ from datamodules.tables.progress import progress
 from datamodules.tables.rules import Rules
 from datamodules.tables.spellings import leave_out_missing, read_names
 from datamodules.tables.table import Table
+from datamodules.tables.texts import Texts, read_texts
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Roles:
     ignore: Sequence[str]
     categorical: Sequence[str]
     numeric: Sequence[str]
+    text: Sequence[str] = ()
 
     @property
     def essential(self) -> list[str]:
@@ -47,7 +49,7 @@ class Roles:
     @property
     def named(self) -> list[str]:
         """Every column that an option names."""
-        return [*self.not_features, *filter(None, [self.time]), *self.categorical, *self.numeric]
+        return [*self.not_features, *filter(None, [self.time]), *self.categorical, *self.numeric, *self.text]
 
 
 class Parsed(NamedTuple):
@@ -58,6 +60,7 @@ class Parsed(NamedTuple):
     decimal: str | None
     rules: Rules
     places: Table  # without its cells; it names each row's line
+    texts: Texts
 
 
 def read_samples(table: Table, roles: Roles, spec: dict[str, Any] | None) -> Samples:
@@ -65,7 +68,8 @@ def read_samples(table: Table, roles: Roles, spec: dict[str, Any] | None) -> Sam
     leave_out_missing(table, roles.domain, "name")
     found = _read_targets(table, roles, spec)
     domains = read_names(table, roles.domain, "name", spec["domains"] if spec else ())
-    features, left_out = _read_features(table, roles, spec)
+    texts = read_texts(table, spec.get("text", ()) if spec else sorted(roles.text, key=name_key))
+    features, left_out = _read_features(table, roles, spec, texts)
     groups, stages, times = (
         _read_groups(table, roles.group),
         _read_stages(table, roles.split),
@@ -76,13 +80,14 @@ def read_samples(table: Table, roles: Roles, spec: dict[str, Any] | None) -> Sam
     fields = [
         names_field(f.keys, f.values) if f.kind == "category" else numbers_field(f.values) for f in features.values()
     ]
+    fields += [names_field(list(map(str, fingerprints(column.texts))), column.codes) for column in texts.values()]
     keys = row_fingerprints([names_field(domains.keys, domains.codes), found.field, *fields], len(table))
     return Samples(
         domains.shown,
         found.classes,
         domains.codes.astype(np.int64),
         found.values,
-        Parsed(features, left_out, decimal, table.rules, table),
+        Parsed(features, left_out, decimal, table.rules, table, texts),
         keys,
         keys,
         groups,
@@ -106,8 +111,10 @@ def _read_targets(table: Table, roles: Roles, spec: dict[str, Any] | None) -> ta
     return targets.read_classes(table, roles.target, known)
 
 
-def _read_features(table: Table, roles: Roles, spec: dict[str, Any] | None) -> tuple[dict[str, Feature], list[str]]:
-    skipped = set(map(name_key, roles.not_features))
+def _read_features(
+    table: Table, roles: Roles, spec: dict[str, Any] | None, texts: Texts
+) -> tuple[dict[str, Feature], list[str]]:
+    skipped = set(map(name_key, [*roles.not_features, *texts]))
     names = {name_key(name): name for name in sorted(table.columns, key=name_key) if name_key(name) not in skipped}
     trained = {column["name"]: column for column in completed(spec["columns"])} if spec else {}
     if spec:
@@ -125,7 +132,11 @@ def _read_features(table: Table, roles: Roles, spec: dict[str, Any] | None) -> t
         left_out = []
     features = {}
     for key in progress([key for key in names if key not in left_out], "Reading columns", len(table) * len(names)):
-        may_go = table.rules.version > 1 and len(names) > len(left_out) + 1 and key != name_key(roles.time or "")
+        may_go = (
+            table.rules.version > 1
+            and len(names) + len(texts) > len(left_out) + 1
+            and key != name_key(roles.time or "")
+        )
         if key in kinds:
             features[key] = read_feature(table, names[key], kinds[key], trained.get(key))
         elif may_go and (note := why_no_feature(table, names[key])):
@@ -133,7 +144,7 @@ def _read_features(table: Table, roles: Roles, spec: dict[str, Any] | None) -> t
             left_out.append(key)
         else:
             features[key] = guess_feature(table, names[key], is_time=key == name_key(roles.time or ""))
-    if not features:
+    if not (features or texts):
         raise DataError(f"{table.path} has no column left as a feature. Add one, or shorten `ignore`.")
     return features, left_out
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from datamodules.images.decoding import progress_bar
 from datamodules.samples import Chunks
 from datamodules.tables.columns import completed, encode_in_chunks
 from datamodules.tables.describing import notes_on_foreign_columns, notes_on_unseen, notes_on_wild_cells
@@ -18,8 +19,10 @@ from datamodules.tables.rules import Rules, as_texts
 from datamodules.tables.sources import Source, read_table
 from datamodules.tables.spellings import read_names
 from datamodules.tables.table import Table
+from datamodules.tables.texts import TextRows, read_texts
 
 _ROWS_PER_CHUNK = 1024
+_ROWS_WITH_TEXT = 64  # which may go through a transformer all at once
 
 
 def _open(source: Source, names: Sequence[str], domain: str | None, options: dict[str, Any]) -> Table:
@@ -32,28 +35,36 @@ def _open(source: Source, names: Sequence[str], domain: str | None, options: dic
 def read_rows(source: Source, spec: dict[str, Any], options: dict[str, Any]) -> Chunks:
     """Read every row, encoded as the training rows were. Domains come in the model's spelling, and "" where missing.
 
-    Notes are logged. For callers that hide the log, the option `warn` turns the gravest into warnings.
+    Notes are logged. For callers that hide the log, the option `warn` turns the gravest into warnings. The option
+    `embeddings` is a function from the text columns to their features, which then stand in for the text.
     """
     encoding, domain = completed(spec["columns"]), spec["domain_column"]
-    table = _open(source, [column["heading"] for column in encoding], domain, options)
+    table = _open(source, [*(column["heading"] for column in encoding), *spec.get("text", ())], domain, options)
     missing = tuple(as_texts(options["missing"])) if options.get("missing") else None
     rules = Rules(missing=missing, decimal=options.get("decimal"), day_first=options.get("day_first"), row_by_row=True)
     table.rules, table.usual_decimal = rules.for_model(spec), spec["decimal"]
     features = {column["name"]: read_feature(table, column["name"], column["kind"], column) for column in encoding}
-    domains = None
+    texts, domains = read_texts(table, spec.get("text", ())), None
     if domain in table:
-        names = read_names(table, domain, "name", spec["domains"])
-        domains = np.array([key and text for key, text in zip(names.keys, names.shown, strict=True)], object)[
-            names.codes
-        ]
+        found = read_names(table, domain, "name", spec["domains"])
+        shown = [key and name for key, name in zip(found.keys, found.shown, strict=True)]
+        domains = np.array(shown, object)[found.codes]
     for note in (*table.notes, *notes_on_wild_cells(table, features, encoding), *notes_on_unseen(features, encoding)):
         logging.getLogger(__name__).warning("%s", note)
     for note in notes_on_foreign_columns(features, encoding) if options.get("warn") else ():
         warnings.warn(note, stacklevel=5)
-    for i, inputs in enumerate(encode_in_chunks(features, encoding, _ROWS_PER_CHUNK)):
-        rows = range(i * _ROWS_PER_CHUNK, i * _ROWS_PER_CHUNK + len(inputs))
-        stated = None if domains is None else domains[rows.start : rows.stop].tolist()
-        yield [str(row + 1) for row in rows], stated, torch.from_numpy(inputs)
+    size = _ROWS_WITH_TEXT if texts else _ROWS_PER_CHUNK
+    text = TextRows(np.empty(0), texts, options["embeddings"](texts) if "embeddings" in options else None)
+    with progress_bar("Reading texts", " rows", total=len(table), disable=not texts or "warn" in options) as bar:
+        for i, values in enumerate(encode_in_chunks(features, encoding, len(table), size)):
+            rows = slice(i * size, i * size + len(values))
+            inputs: Any = torch.from_numpy(values)
+            names, stated = (
+                list(map(str, range(rows.start + 1, rows.stop + 1))),
+                None if domains is None else domains[rows].tolist(),
+            )
+            yield names, stated, {"features": inputs} | text.text_of(rows) if texts else inputs
+            bar.update(len(values))
 
 
 def read_columns(
@@ -63,6 +74,6 @@ def read_columns(
 
     With the model's `spec`, the header is found by its features too, and a file or sheet per domain is read as such.
     """
-    features = [column["name"] for column in spec["columns"]] if spec else []
+    features = [*(column["name"] for column in spec["columns"]), *spec.get("text", ())] if spec else []
     table = read_table(source, [*names, *features], options.get("encoding"), spec["domain_column"] if spec else None)
     return [table.text(name, allow_empty=True) for name in names]

@@ -127,6 +127,6 @@ class FrozenBackbone(nn.Module):
     def identity(self) -> str:
         """A fingerprint of the weights, under which their features are cached."""
         checksum = hashlib.sha256()
-        for tensor in self.state_dict().values():
+        for tensor in self.network.state_dict().values():
             checksum.update(tensor.to("cpu", torch.float32).contiguous().numpy().data)
         return checksum.hexdigest()
