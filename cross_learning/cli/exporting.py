@@ -43,6 +43,10 @@ def export(args: Sequence[str]) -> None:
         programs.require_onnx()
     model = open_model(options)
     require(isinstance(model, DomainModule), "export writes networks, and this checkpoint has none. Use predict.")
+    require(
+        not model.tokenizer,
+        "This model reads text, and neither format can hold its tokenizer. Use predict, or cross_learning.load.",
+    )
     if options.central or options.domain is not None:
         contents = _one_network(model, None if options.central else domain_named(model, options.domain), as_onnx)
     else:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor
 
 from cross_learning.cli import ranking
@@ -143,7 +144,7 @@ def _rows(model: DomainModule, options: argparse.Namespace) -> Iterator[Sequence
         else:
             places = [known.index(domain_named(model, options.domain))] * len(names)
         domains = torch.tensor(places)
-        predictions = model.predict_rows(inputs.to(model.device), domains.to(model.device)).cpu()
+        predictions = model.predict_rows(*move_data_to_device((inputs, domains), model.device)).cpu()
         columns = _columns(model, bounds, predictions, domains)
         for name, place, *cells in zip(names, places, *columns.values(), strict=True):
             rounded = (float(f"{cell:.7g}") if isinstance(cell, float) else cell for cell in cells)

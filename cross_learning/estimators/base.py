@@ -1,6 +1,7 @@
 """What the classifier and the regressor share. A fitted estimator is a checkpoint, and the module built from it."""
 
 import abc
+import functools
 import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -15,6 +16,7 @@ from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from cross_learning.core.factories import UNSTORED, to_builtins
+from cross_learning.core.networks.text import TextBackbone
 from cross_learning.errors import UsageError, require
 from cross_learning.estimators import differences, fitting, frames
 from cross_learning.estimators.quiet import isolated, silenced
@@ -24,6 +26,7 @@ from cross_learning.training.checkpoints import ESTIMATOR, KEY, module_of, read_
 from datamodules import TableDataModule
 from datamodules.errors import some
 from datamodules.names import name_key
+from datamodules.tables.embeddings import Embedder, cached_embeddings
 from datamodules.unlabelled import read_inputs
 
 if TYPE_CHECKING:
@@ -38,7 +41,8 @@ def _notes_on(data: TableDataModule) -> list[str]:
 class TableEstimator(BaseEstimator, abc.ABC):
     """A model for each site of a table, held near a central one that also serves unknown sites.
 
-    X is a DataFrame or an array of numbers, categories and dates, with missing cells as they are.
+    X is a DataFrame or an array of numbers, categories and dates, with missing cells as they are. It may also hold
+    free text, in the columns that `data_options` lists under "text".
 
     Args:
         domain: The column of X that names each row's site, by name or position. With None all rows are one site.
@@ -114,7 +118,7 @@ class TableEstimator(BaseEstimator, abc.ABC):
         stored = {name: value for name, value in stored.items() if value != UNSTORED}
         checkpoint[KEY][ESTIMATOR] = about | {"params": stored, "labels": labels, "notes": notes, "differences": {}}
         self._take(checkpoint, {name: value for name, value in model.items() if to_builtins(value) == UNSTORED})
-        self._note(frame)
+        self._note(frame, data)
         return self
 
     def adapt(self, X: Any, y: Any, epochs: int = 30) -> Self:
@@ -131,6 +135,7 @@ class TableEstimator(BaseEstimator, abc.ABC):
         options, spec = dict(self._checkpoint["datamodule_hyper_parameters"]), self.module_.spec
         options |= {name: None for name in ("split", "group", "time") if name in options} | {"ignore": ()}
         needed = {name_key(spec["domain_column"]), *(column["name"] for column in spec["columns"])}
+        needed |= set(map(name_key, spec.get("text", ())))
         frame = frame[[heading for heading in frame if name_key(heading) in needed]]
         options["root"] = frame.assign(**{options["target"]: self._as_cells(y)})
         with isolated():
@@ -139,12 +144,16 @@ class TableEstimator(BaseEstimator, abc.ABC):
             checkpoint = with_weights_of(module, self._checkpoint)
             checkpoint[KEY][ESTIMATOR] = self._about | {"notes": [*self.notes_, *_notes_on(data)]}
         self._take(checkpoint, self._unstored)
-        self._note(frame)
+        self._note(frame, data)
         return self
 
-    def _note(self, frame: pd.DataFrame) -> None:
+    def _note(self, frame: pd.DataFrame, data: TableDataModule) -> None:
         """Keep how the sites of these rows differ from the centre, and warn of rows that were not used."""
-        chunks = list(self._chunks(frame))
+        options = {}
+        if isinstance(backbone := self.module_.backbone, TextBackbone):  # training has just cached these texts
+            embedder = Embedder(backbone.embed, backbone.width, backbone.identity())
+            options["embeddings"] = functools.partial(cached_embeddings, embedder=embedder, cache=data.cache_dir)
+        chunks = list(self._chunks(frame, **options))
         if self._has_centre:
             found = differences.measure(self.module_, chunks)
             self._about["differences"] = self._about["differences"] | found
@@ -231,11 +240,11 @@ class TableEstimator(BaseEstimator, abc.ABC):
         check_is_fitted(self)
         return self._as_in_training(*frames.as_frame(X, self.domain))
 
-    def _chunks(self, frame: pd.DataFrame) -> Iterator[tuple[Tensor, Tensor]]:
+    def _chunks(self, frame: pd.DataFrame, **options: Any) -> Iterator[tuple[Any, Tensor]]:
         """The networks' inputs, and each row's domain or -1."""
         places = Places(self.module_.spec)
         with silenced():
-            for _, names, inputs in read_inputs(frame, self.module_.spec, {"warn": True}):
+            for _, names, inputs in read_inputs(frame, self.module_.spec, {"warn": True, **options}):
                 assert names is not None
                 yield inputs, torch.tensor([places[name] for name in names])
 

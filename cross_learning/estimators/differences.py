@@ -1,14 +1,17 @@
 """How each site's predictions differ from the central network's, on the site's own rows."""
 
 from collections.abc import Iterable, Mapping
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
+from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor
 
 from cross_learning.core.model import DomainNetworks
+from cross_learning.core.networks.building import map_inputs
 from datamodules.tables.columns import completed
 
 _MOST_ROWS = 200_000  # beyond these, a site's figures are taken from its share of them
@@ -33,24 +36,26 @@ def _sample(domains: Tensor, counts: Tensor) -> Tensor:
     return torch.rand(len(domains), generator=torch.Generator().manual_seed(0)) < share
 
 
-def _gaps(model: DomainNetworks, inputs: Tensor, domains: Tensor) -> Tensor:
+def _gaps(model: DomainNetworks, inputs: Any, domains: Tensor) -> Tensor:
     """The site's values or probabilities minus the centre's."""
+    inputs, domains = move_data_to_device((inputs, domains), model.separated.device)
     own, central = (model.predict_rows(inputs, places) for places in (domains, torch.full_like(domains, -1)))
-    return own.softmax(1) - central.softmax(1) if model.spec["classes"] else own - central
+    return (own.softmax(1) - central.softmax(1) if model.spec["classes"] else own - central).cpu()
 
 
 @torch.no_grad()
-def measure(model: DomainNetworks, chunks: Iterable[tuple[Tensor, Tensor]]) -> dict[str, list[Any]]:
+def measure(model: DomainNetworks, chunks: Iterable[tuple[Any, Tensor]]) -> dict[str, list[Any]]:
     """For each known site among the rows, its values of `_COLUMNS`, as builtins."""
     spec, count = model.spec, len(model.spec["domains"])
-    inputs, domains = map(torch.cat, zip(*chunks, strict=True))
+    parts, places = zip(*chunks, strict=True)
+    domains = torch.cat(places)
     if not (known := domains >= 0).any():
         return {}
     rows = domains[known].bincount(minlength=count)
     known[known.clone()] = _sample(domains[known], rows)
-    inputs, domains = inputs[known], domains[known]
-    parts = zip(inputs.split(4096), domains.split(4096), strict=True)
-    gaps = torch.cat([_gaps(model, *(values.to(model.separated.device) for values in part)).cpu() for part in parts])
+    taken = zip(parts, places, known.split(list(map(len, places))), strict=True)
+    gaps = torch.cat([_gaps(model, map_inputs(itemgetter(mask), x), own[mask]) for x, own, mask in taken if mask.any()])
+    inputs, domains = torch.cat([x["features"] if isinstance(x, dict) else x for x in parts])[known], domains[known]
     sizes = domains.bincount(minlength=count).clamp_min(1)[:, None]
 
     def mean(values: Tensor) -> Tensor:
@@ -62,6 +67,7 @@ def measure(model: DomainNetworks, chunks: Iterable[tuple[Tensor, Tensor]]) -> d
     gaps = gaps - shift[domains]
     spread = mean(gaps.square()).sqrt()
     inputs = (inputs - torch.tensor(spec["input_mean"])) / torch.tensor(spec["input_std"])
+    inputs = inputs if inputs.shape[1] else torch.zeros_like(gaps)  # with text alone, no input explains anything
     inputs -= mean(inputs)[domains]
     covariances, variances = mean(inputs * gaps), mean(inputs.square())
     best = (covariances.square() / (variances + _DAMPING_ROWS / sizes)).argmax(1, keepdim=True)

@@ -12,6 +12,7 @@ from lightning.pytorch import Trainer
 from sklearn.utils import check_random_state
 
 from cross_learning.core.factories import arguments_of, import_path, resolve, to_builtins
+from cross_learning.core.networks.pretrained import is_pretrained
 from cross_learning.errors import require
 from cross_learning.estimators.quiet import EpochBar
 from cross_learning.presets import DEFAULT_EPOCHS, presets
@@ -39,8 +40,10 @@ def sections_of(params: Mapping[str, Any]) -> tuple[Options, Options, Options]:
     data = {"test_fraction": 0.0} | data | _given(params, "val_fraction")
     trainer |= _given(params, "max_epochs")
     if "epsilon" not in model and "method" not in model:
-        preset = yaml.safe_load(presets()["tables"].read_text(encoding="utf-8"))
+        preset = _preset("tables")
         model, data, trainer = preset["model"] | model, preset["data"]["init_args"] | data, preset["trainer"] | trainer
+    if len(data.get("text", ())) and not is_pretrained(model.get("network")):
+        model = {"backbone": _preset("text")["model"]["backbone"]} | model
     trainer = {"max_epochs": DEFAULT_EPOCHS} | trainer
     epochs = trainer["max_epochs"]
     require(isinstance(epochs, int) and epochs > 0, f"`max_epochs` is {epochs!r}. Give 1 or more.")
@@ -56,6 +59,10 @@ def sections_of(params: Mapping[str, Any]) -> tuple[Options, Options, Options]:
         unknown = sorted(set(options) - set(arguments_of(kind)))
         require(not unknown, f"`{section}_options` has {unknown}, which {kind.__name__} does not take. Correct it.")
     return model, data, trainer
+
+
+def _preset(name: str) -> Options:
+    return yaml.safe_load(presets()[name].read_text(encoding="utf-8"))
 
 
 def _mapping(params: Mapping[str, Any], name: str) -> Options:
@@ -119,7 +126,7 @@ def params_of(checkpoint: dict[str, Any]) -> Options:
         method = type(kind(**_changed(kind, checkpoint["hyper_parameters"])).method)
         own = {name: model.pop(name) for name in arguments_of(method) if name in model}
         model["method"] = {"class_path": import_path(method), "init_args": own}
-    left_out = (*_FROM_THE_CALL, "val_fraction", "test_fraction", "decimal", "encoding", "reader")
+    left_out = (*_FROM_THE_CALL, "val_fraction", "test_fraction", "decimal", "encoding", "reader", "cache_dir")
     return {
         "domain": entry["spec"]["domain_column"],
         "epsilon": "auto" if epsilon is None else epsilon,

@@ -58,12 +58,10 @@ def read_rows(source: Source, spec: dict[str, Any], options: dict[str, Any]) -> 
     with progress_bar("Reading texts", " rows", total=len(table), disable=not texts or "warn" in options) as bar:
         for i, values in enumerate(encode_in_chunks(features, encoding, len(table), size)):
             rows = slice(i * size, i * size + len(values))
-            inputs: Any = torch.from_numpy(values)
-            names, stated = (
-                list(map(str, range(rows.start + 1, rows.stop + 1))),
-                None if domains is None else domains[rows].tolist(),
-            )
-            yield names, stated, {"features": inputs} | text.text_of(rows) if texts else inputs
+            numbers = torch.from_numpy(values)
+            inputs: Any = {"features": numbers} | text.text_of(rows) if texts else numbers
+            stated = None if domains is None else domains[rows].tolist()
+            yield [str(row + 1) for row in range(rows.start, rows.stop)], stated, inputs
             bar.update(len(values))
 
 
