@@ -107,6 +107,12 @@ def test_a_vit_of_fixed_size_takes_another(name, side, monkeypatch):
         pretrained(name, 5, False, images(7))
 
 
+@pytest.mark.parametrize("name", ["googlenet", "squeezenet1_1"])
+def test_networks_with_other_heads_train(name):
+    network, _ = pretrained(f"torchvision/{name}", 5, False, images(32))
+    assert network.train()(torch.rand(2, 3, 32, 32)).shape == (2, 5)
+
+
 def test_a_model_that_does_not_suit_is_refused(tmp_path):
     text, image = text_model(tmp_path / "text"), image_model(tmp_path / "image")
     for problem, attempt in {
@@ -114,7 +120,7 @@ def test_a_model_that_does_not_suit_is_refused(tmp_path):
         "cannot take images of 2 x 2 px.* 16": lambda: pretrained(image, 0, True, images(2)),
         "no model for text": lambda: embed(image),
         "at most 32 tokens": lambda: embed(text, 33),
-        "Cannot load": lambda: embed(f"hf/{tmp_path}"),
+        "holds no config.json": lambda: embed(f"hf/{tmp_path}"),
     }.items():
         with pytest.raises(UsageError, match=problem):
             attempt()

@@ -39,7 +39,12 @@ def _quietly() -> Iterator[None]:
 def source_of(name: str) -> str:
     """What transformers calls a model: its name on the hub, or its folder."""
     source = name.removeprefix("hf/")
-    return str(Path(source).expanduser()) if source.startswith("~") else source
+    if source[:1] in "/.~":  # which no name on the hub starts with
+        source = str(Path(source).expanduser())
+        require(
+            (Path(source) / "config.json").is_file(), f"{source} holds no config.json. Give a saved model's folder."
+        )
+    return source
 
 
 def stored_config(name: str) -> str:
@@ -67,7 +72,7 @@ def model_of(description: Description, download: bool, tower: str) -> Any:
             missing = sorted(report["missing_keys"])
         else:
             model = AutoModel.from_config(config, **options)
-    whole, model = model, model.get_encoder() if config.is_encoder_decoder else getattr(model, tower, model)
+    whole, model = model, model.get_encoder() if hasattr(model, "decoder") else getattr(model, tower, model)
     if hasattr(getattr(model, "pooler", None), "dense"):  # BERT's and ViT's serves pretraining, and is often not stored
         model.pooler = None
     used = set(map(id, model.parameters()))

@@ -90,8 +90,13 @@ def _from_torchvision(model: str, num_outputs: int, download: bool, example: Ten
     from torchvision import models
 
     weights = models.get_model_weights(model).DEFAULT
-    network = models.get_model(model, weights=weights if download else None)
-    if not (head := last_linear(network)) or hasattr(network, "aux_logits"):
+    inception = {"transform_input": True, "init_weights": False} if model in ("googlenet", "inception_v3") else {}
+    network = models.get_model(model, weights=weights if download else None, **inception)
+    if inception:  # their auxiliary heads serve only the training on ImageNet
+        network.aux_logits, network.AuxLogits, network.aux1, network.aux2 = False, None, None, None
+    if isinstance(network, models.SqueezeNet):  # which ends in a convolution
+        network.classifier = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, 1))
+    if not (head := last_linear(network)):
         raise ValueError("it does not end in one linear layer")
     if isinstance(network, models.VisionTransformer):
         _resize_positions(network, example.shape[-1], f"torchvision/{model}")

@@ -57,7 +57,7 @@ def describe_for_text(name: str) -> hub.Description:
         "lower": bool(settings.get("do_lower_case")),
         "most_tokens": most,
         "usual_tokens": min(most, settings.get("max_seq_length") or most),
-        **_after_the_last_layer(name, prefix),
+        **_after_the_last_layer(name, prefix, "lasttoken" if entries["model_type"] == "clip_text_model" else "mean"),
     }
 
 
@@ -69,9 +69,8 @@ def _prefix(name: str) -> str:
     return "query: " if _E5.fullmatch(Path(name).name.lower()) else ""
 
 
-def _after_the_last_layer(name: str, prefix: str) -> dict[str, Any]:
-    """A model that says nothing on it is pooled by the mean over its tokens."""
-    found: dict[str, Any] = {"pooling": ["mean"], "dense": [], "normalize": False}
+def _after_the_last_layer(name: str, prefix: str, usual_pooling: str) -> dict[str, Any]:
+    found: dict[str, Any] = {"pooling": [usual_pooling], "dense": [], "normalize": False}
     for module in _read(name, "modules.json"):
         kind, folder = module["type"].rpartition(".")[2], module["path"]
         if kind == "Pooling":
