@@ -3,6 +3,7 @@
 Blocks marked `sh` install the project or start a benchmark; tests/benchmarks runs those scripts.
 """
 
+import functools
 import re
 import shlex
 import sys
@@ -11,6 +12,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from cross_learning.core.networks import hub
+from tests.encoders import image_model, reviews, text_model
 from tests.helpers import image_tree, write_table
 from tests.training.cluster.processes import finish, started
 
@@ -24,6 +27,11 @@ def write_ratings(folder):
     np.savetxt(folder / "jester" / "jester-data-1.csv", np.c_[np.full(40, 100), ratings], "%g", ",")
     rows = (f"{user},{item + 1},{rating}\n" for (user, item), rating in np.ndenumerate(ratings[:, :8]))
     (folder / "ratings.csv").write_text("user,item,rating\n" + "".join(rows))
+
+
+def tiny_stand_in(name):
+    """The folder of a random model, in place of a download."""
+    return (image_model if "dinov2" in name else text_model)(Path(name).resolve()).removeprefix("hf/")
 
 
 def shortened(line):
@@ -47,6 +55,8 @@ def test_the_examples_run(page, tmp_path, cli, no_downloads, monkeypatch):
     image_tree(tmp_path / "OfficeHome", ("Art", "Clipart", "Product", "Real World"), count=3)
     write_table(tmp_path / "sites.csv")
     write_ratings(tmp_path)
+    reviews().to_csv("reviews.csv", index=False)
+    monkeypatch.setattr(hub, "source_of", functools.cache(tiny_stand_in))
     names = {"__name__": "example"}  # a page's blocks run one after the other
     for language, text in re.findall(
         r"^```(\w*)\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE
