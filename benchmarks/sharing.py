@@ -34,14 +34,14 @@ def sweep(folder: Path, options: list[str], **more: object) -> Outcome:
     return Outcome(store)
 
 
-def cell(data: Path, name: str, preset: str, work: Path, seeds: int, methods: list[str], extra: list[str]) -> Outcome:
+def cell(name: str, preset: str, given: argparse.Namespace, extra: list[str]) -> Outcome:
     """Give each method the same learning rates on draws of their own, then sweep epsilon and seeds at the best."""
-    train, val = SAMPLES[name]
+    (train, val), data, work, seeds, methods = SAMPLES[name], given.data, given.work, given.seeds, given.methods
     options = ["--config", preset, "--data.root", str(data / name)]
     options += ["--data.train_per_class", str(train), "--data.val_per_class", str(val), *extra]
     tuning_options = [*options, "--data.draw", str(TUNING_DRAW)]
     tuned = [method for method in methods if method != "auto"]  # which sets its own rate
-    grid = {"methods": tuned, "seeds": seeds, "lrs": RATES[preset], "epsilons": TUNING_EPSILONS}
+    grid = {"methods": tuned, "seeds": given.tuning_seeds or seeds, "lrs": RATES[preset], "epsilons": TUNING_EPSILONS}
     tuning = sweep(work / f"{name}_{preset}_rates", tuning_options, **grid)
     rates = {method: [candidate.lr] for method, candidate in tuning.chosen.items()}
     return sweep(work / f"{name}_{preset}", options, methods=methods, seeds=seeds, lrs=rates)
@@ -84,9 +84,10 @@ def main(args: list[str] | None = None) -> None:
     parser.add_argument("--presets", nargs="+", choices=RATES, default=list(RATES))
     parser.add_argument("--methods", nargs="+", default=[*METHODS, "algorithm_1"], help="also auto, for pretrained")
     parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--tuning_seeds", type=int, help="draws that choose the rates; by default as many as --seeds")
     options, extra = parser.parse_known_args(args)
     cells = {
-        f"{name}, {preset}": cell(options.data, name, preset, options.work, options.seeds, options.methods, extra)
+        f"{name}, {preset}": cell(name, preset, options, extra)
         for preset in options.presets
         for name in options.sets
     }
