@@ -117,6 +117,10 @@ def difference(gaps: np.ndarray, domains: np.ndarray) -> str:
 def text(options: argparse.Namespace) -> None:
     """Each method chooses its rate on validation draws of their own. Then functional chooses epsilon on validation."""
     frame, chosen, seeds = reviews(options.data), {}, range(options.seeds)
+    tested = frame["split"] == "test"
+    frame["recurs"] = frame["text"].isin(frame["text"][~tested])
+    frame = frame.drop(frame[~tested].sample(frac=1, random_state=0).index[options.train_rows or len(frame) :])
+    tested, recurs = (frame["split"] == "test").to_numpy(), frame.pop("recurs").to_numpy()
     data_of = functools.cache(lambda draw: as_data(frame, options.tokens, split="split", draw=draw))
 
     def best(method: str, settings: list[dict[str, float]], draws: range) -> tuple[dict[str, float], list[Any]]:
@@ -133,8 +137,7 @@ def text(options: argparse.Namespace) -> None:
             setting = best(method, [fixed | {"lr": lr} for lr in RATES], tuning)[0]
             settings = [setting | {"epsilon": epsilon} for epsilon in EPSILONS] if fixed else [setting]
         chosen[method] = best(method, settings, seeds)
-    tested = (frame["split"] == "test").to_numpy()
-    subsets = [tested, tested & ~frame["text"].isin(frame["text"][~tested]).to_numpy()]
+    subsets = [tested, tested & ~recurs]
     print(f"| Method | Chosen | Validation error | All {subsets[0].sum():,} | The {subsets[1].sum():,} new texts |")
     print("|---|---|---|---|---|")
     for method, (setting, runs) in chosen.items():
@@ -160,6 +163,7 @@ def main(args: list[str] | None = None) -> None:
     screening.add_argument("--images", choices=SAMPLES, help="in place of 2,400 training rows of fdu_mtl")
     comparing.add_argument("--encoder", default="hf/intfloat/e5-small-v2")
     comparing.add_argument("--tokens", type=int, default=64)
+    comparing.add_argument("--train_rows", type=int, help="use only so many of the given training rows, at random")
     comparing.add_argument("--tuning_seeds", type=int, default=2)
     comparing.add_argument("--methods", nargs="+", choices=[*LINEAR, *AUTO], default=[*LINEAR, *AUTO])
     options = parser.parse_args(args)

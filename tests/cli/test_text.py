@@ -38,7 +38,7 @@ def embedded(monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize("role", ["--model.backbone", "--config finetune_text --model.lr 0.01 --model.network"])
 def test_a_model_learns_from_text_and_then_needs_no_hub(role, encoder, cli, refused, tmp_path):
-    cli(f"fit {role} {encoder} {DATA} --data.text [review,title] --data.batch_size 16 --trainer.max_epochs 12")
+    cli(f"fit {role} {encoder} {DATA} --data.text [review,title] --data.batch_size 16 --trainer.max_epochs 6")
     shutil.rmtree(tmp_path / "encoder")
     reviews(40, seed=1).to_csv("new.csv", index=False)
     cli(f"predict --ckpt_path {CHECKPOINT} --inputs new.csv --keep rating")
