@@ -87,9 +87,7 @@ def main(args: list[str] | None = None) -> None:
     parser.add_argument("--tuning_seeds", type=int, help="draws that choose the rates; by default as many as --seeds")
     options, extra = parser.parse_known_args(args)
     cells = {
-        f"{name}, {preset}": cell(name, preset, options, extra)
-        for preset in options.presets
-        for name in options.sets
+        f"{name}, {preset}": cell(name, preset, options, extra) for preset in options.presets for name in options.sets
     }
     print_tables(cells)
     if "functional" in options.methods:
