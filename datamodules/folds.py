@@ -24,8 +24,8 @@ def _dealt(samples: Samples, unit_of: np.ndarray, pool: np.ndarray, count: int) 
     filled, totals = np.zeros((len(samples.domain_names), len(names), count), dtype=int), np.zeros(count, dtype=int)
     for members in sorted(units.values(), key=len, reverse=True):  # each goes where there is least of its kind
         own = [(divmod(cell, len(names)), n) for cell, n in Counter(cells[members].tolist()).items()]
-        same_cell = sum(n * filled[cell] for cell, n in own)
-        same_domain = sum(n * filled[domain].sum(0) for (domain, _), n in own)
+        same_cell = np.sum([n * filled[cell] for cell, n in own], 0)
+        same_domain = np.sum([n * filled[domain].sum(0) for (domain, _), n in own], 0)
         folds[members] = fold = np.lexsort((totals, same_cell + same_domain, totals > 0))[0]
         totals[fold] += len(members)
         for cell, n in own:

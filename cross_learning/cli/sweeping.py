@@ -1,8 +1,10 @@
 """The sweep command."""
 
+import copy
 import functools
 import hashlib
 import math
+import os
 import shutil
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -18,18 +20,22 @@ from cross_learning.cli.printing import describe_problems, table
 from cross_learning.cli.runs import JOB_OPTIONS
 from cross_learning.core.factories import instantiate, to_builtins
 from cross_learning.errors import TrainingError, require
+from cross_learning.sweep import jobs, warm_starts
+from cross_learning.sweep.baselines import store_baselines
 from cross_learning.sweep.methods import models_of, takes_epsilon
-from cross_learning.sweep.plan import METHODS, Candidate, Plan, parse_shard
+from cross_learning.sweep.plan import METHODS, REFIT, Candidate, Plan, parse_shard
 from cross_learning.sweep.report import describe_data, write_report
 from cross_learning.sweep.runner import Runner
 from cross_learning.sweep.selection import Outcome
 from cross_learning.sweep.store import Store
 from cross_learning.training.callbacks import requeueing
-from datamodules.errors import some
+from datamodules.errors import DataError, some
 from datamodules.locks import locked
 
 _PerMethod = list[float] | dict[str, list[float]] | None
 _NOT_COMPARED = ("root", "manifest", "cache_dir", "num_workers", "download", "url")
+_FOLDS, _SMALL_VALIDATION = 5, 1000
+_MOST_DEFAULT_JOBS = 4  # each has its own networks and data in memory
 
 
 def _add_sweep_options(parser: LightningArgumentParser) -> None:
@@ -49,6 +55,19 @@ def _add_sweep_options(parser: LightningArgumentParser) -> None:
         help="Model options by method. A new name with `method: NAME` among them is a variant of that method.",
     )
     parser.add_argument("--shard", type=str, default="0/1", help="i/n: do only every n-th run.")
+    parser.add_argument(
+        "--folds",
+        type=int | None,
+        help=f"Select by cross-validation; 0 turns it off. By default {_FOLDS} for a table with under "
+        f"{_SMALL_VALIDATION} validation rows.",
+    )
+    parser.add_argument("--refit", action="store_true", help="Train the winner on all training and validation samples.")
+    parser.add_argument(
+        "--jobs",
+        type=int | None,
+        help=f"Runs at once, over the cores or the GPUs. By default one per core up to {_MOST_DEFAULT_JOBS}, and 1 on "
+        "GPUs.",
+    )
     parser.add_argument("--report", action="store_true", help="Only merge the finished runs of --output.")
 
 
@@ -80,13 +99,40 @@ def _plan(settings: Settings) -> Plan:
     return plan
 
 
+def _folds(settings: Settings, data: Any) -> int:
+    """How many folds select. Unasked, they never replace validation rows that the user has marked or done without."""
+    require(hasattr(data, "use_fold"), "sweep needs one of the datamodules of this package. Change --data.")
+    asked = count = settings["folds"]
+    require(asked in (None, 0) or asked >= 2, f"--folds is {asked}. Give 2 or more, or 0 for none.")
+    if asked is None:
+        small = 0 < len(data.sample_ids("val")) < _SMALL_VALIDATION and not data.states_split("val")
+        count = _FOLDS if small and data.spec.get("input_kind") == "table" else 0
+    try:
+        if count:
+            (first := copy.copy(data)).use_fold(0, count)
+            first.sample_ids("test")
+    except DataError:
+        if asked is None:
+            return 0
+        raise
+    return count
+
+
 def _describe(plan: Plan, data: Any, settings: Settings) -> tuple[Settings, Settings]:
     """What every shard must agree on, and what the report says about the data."""
-    require(hasattr(data, "sample_ids"), "sweep needs one of the datamodules of this package. Change --data.")
     ids = {stage: data.sample_ids(stage) for stage in ("train", "val", "test")}
     require(len(ids["test"]) > 0, "There are no test samples. Raise --data.test_fraction.")
+    selects = len(ids["val"]) > 0 or plan.folds > 0
     require(
-        len(ids["val"]) > 0 or all(len(lrs) == 1 for lrs in plan.lrs.values()),
+        selects or not settings["refit"],
+        "--refit needs a winner, and there are no validation samples. Raise --data.val_fraction, or give --folds.",
+    )
+    require(
+        "train_on_val" in settings["data"]["init_args"] or not settings["refit"],
+        "--refit needs the data's option train_on_val. Pass **kwargs on in its class.",
+    )
+    require(
+        selects or all(len(lrs) == 1 for lrs in plan.lrs.values()),
         "Choosing among --lrs needs validation samples. Raise --data.val_fraction, or give one rate.",
     )
     (model := instantiate(plan.model(Candidate("consensus", None, 1.0)))).build(data.spec)
@@ -108,58 +154,114 @@ def _describe(plan: Plan, data: Any, settings: Settings) -> tuple[Settings, Sett
     }
 
 
-def _trainers(options: Options, shard: slice) -> Callable[..., Trainer]:
-    """What makes each run's Trainer. Unless a device is named, the shards on one machine take its GPUs in turn."""
+def _trainers(options: Options, shard: slice, job: int = 0, count: int = 1) -> Callable[..., Trainer]:
+    """What makes each run's Trainer. The shards and jobs on one machine take its GPUs, or the named ones, in turn."""
     make = functools.partial(options.make_trainer, enable_progress_bar=False, enable_checkpointing=True)
+    turn, on_cuda = shard.start * count + job, make(devices=1).strategy.root_device.type == "cuda"
     if options.settings["trainer"]["devices"] == "auto":
-        on_cuda = make(devices=1).strategy.root_device.type == "cuda"
-        make = functools.partial(make, devices=[shard.start % torch.cuda.device_count()] if on_cuda else 1)
-    require(make().world_size == 1, "A sweep's runs take one device each. To use more, start one --shard per device.")
+        make = functools.partial(make, devices=[turn % torch.cuda.device_count()] if on_cuda else 1)
+    elif on_cuda and count > 1:
+        named = make().device_ids
+        make = functools.partial(make, devices=[named[turn % len(named)]])
+    require(make().world_size == 1, "A sweep's runs take one device each. To use more, give --jobs or --shard.")
     return make
+
+
+def _job_count(options: Options, store: Store, shard: slice) -> int:
+    """Unasked, only the cores that one run would take are divided. A sweep of format 1 goes on as it began."""
+    if (asked := options.settings["jobs"]) is not None:
+        require(asked >= 1, f"--jobs is {asked}. Give 1 or more.")
+        return asked
+    if (store.folder / "sweep.json").exists():
+        store.load()
+    on_cpu = options.make_trainer(devices=1).strategy.root_device.type == "cpu"
+    return min(torch.get_num_threads(), _MOST_DEFAULT_JOBS) if on_cpu and shard.step == 1 and store.format > 1 else 1
+
+
+def _run(options: Options, args: Sequence[str], store: Store, helper: jobs.Job | None) -> Runner:
+    """Do this process's runs, and those of its jobs."""
+    settings = options.settings
+    plan, shard, data = _plan(settings), parse_shard(settings["shard"]), instantiate(settings["data"])
+    job = helper or jobs.Job(0, _job_count(options, store, shard), start=os.urandom(6).hex())
+    make_trainer = _trainers(options, shard, job.index, job.count)
+    plan.folds = _folds(settings, data)
+    shared, about_data = _describe(plan, data, settings)
+    runner = Runner(settings, make_trainer, store, data, job.start)
+    if helper is None:
+        devices = describe_devices(make_trainer())
+        if job.count > 1:
+            used = (str(_trainers(options, shard, i, job.count)().strategy.root_device) for i in range(job.count))
+            warnings = "".join(f"\n{line}" for line in devices.splitlines()[1:])
+            devices = f"Devices: {', '.join(dict.fromkeys(used))}, {job.count} jobs.{warnings}"
+        print(devices, *about_data["notes"], sep="\n", flush=True)
+    with store.lock():
+        store.join(plan, shared, about_data, folds_given=settings["folds"] is not None)
+    with jobs.helped(job, args):
+        runner.run_before_grid(sharded=shard.step > 1)
+        with store.lock():
+            store.load()
+            runner.derive_epsilons()
+        runner.run_all(store.plan.runs()[shard], wait=helper is None)
+    return runner
+
+
+def _finish(outcome: Outcome, runner: Runner | None, refit: bool) -> list[str]:
+    """Fit the baselines, and once all runs are in, see to the winner's checkpoints. Return what went wrong."""
+    store, selected, errors = outcome.store, outcome.selected, []
+    if runner is not None:
+        try:
+            store_baselines(store, runner.data_for, outcome.scorer)
+        except (ValueError, TypeError, KeyError, IndexError, RuntimeError) as error:  # a user's target or metric
+            print(f"Note: the simple baselines are left out, since they do not suit this data or metric ({error}).")
+    if outcome.unfinished("missing"):
+        return []
+    if selected is not None:
+        # Further seeds may have changed the choice.
+        if runner is not None and (error_text := runner.keep_checkpoint(selected)):
+            errors.append(f"The best run's checkpoint could not be made again: {error_text}")
+        for candidate in set(store.plan.candidates()) - {selected}:
+            shutil.rmtree(store.checkpoint(candidate).parent, ignore_errors=True)
+    if refit and runner is not None and selected is not None:
+        if instantiate(store.plan.model(selected)).method.selects_epoch:
+            print(f"Note: {selected.method} is not refitted, since it trains with the help of its validation samples.")
+        elif error_text := runner.keep_checkpoint(selected, REFIT):
+            errors.append(f"The refit failed, so the checkpoint is the first seed's: {error_text}")
+    warm_starts.discard_all(store)
+    return errors
 
 
 @requeueing()
 def sweep(args: Sequence[str]) -> None:
-    """Run the methods over epsilon and seeds, select on validation, and report."""
-    options = Options("sweep", args, _add_sweep_options)
+    """Run the methods over epsilon and seeds, select on held-out samples, and report."""
+    helper, options = jobs.as_helper(), Options("sweep", args, _add_sweep_options)
     if not options.names_class("data"):
         options = Options("sweep", ["--config", "digits", *args], _add_sweep_options)
-    settings, runner, lost = options.settings, None, ""
+    settings = options.settings
     require(settings["output"].strip(), "--output is empty. Name the sweep's folder.")
+    require(
+        not (settings["report"] and (settings["refit"] or settings["folds"])),
+        "--report trains nothing. Add --refit or --folds to the sweep's own command; finished runs are kept.",
+    )
     store = Store(Path(settings["output"]), locked)
     if settings["report"]:
         store.load()
-    else:
-        plan, shard, data = _plan(settings), parse_shard(settings["shard"]), instantiate(settings["data"])
-        make_trainer = _trainers(options, shard)
-        shared, about_data = _describe(plan, data, settings)
-        runner = Runner(settings, make_trainer, store, data)
-        print(describe_devices(make_trainer()), *about_data["notes"], sep="\n", flush=True)
-        with store.lock():
-            store.join(plan, shared, about_data)
-            runner.derive_epsilons()
-        runner.run_all(store.plan.runs()[shard])
+    runner = None if settings["report"] else _run(options, args, store, helper)
+    if helper is not None:
+        return
     with store.lock():
         store.load()
-        outcome = Outcome(store)
-        if outcome.selected is not None and not outcome.unfinished("missing"):
-            if runner is not None:
-                lost = runner.restore_checkpoint(outcome.selected)  # further seeds may have changed the choice
-            for candidate in set(store.plan.candidates()) - {outcome.selected}:
-                shutil.rmtree(store.checkpoint(candidate).parent, ignore_errors=True)
+        errors = _finish(outcome := Outcome(store), runner, settings["refit"])
         write_report(outcome)
     _print_outcome(outcome)
-    if outcome.broken:
-        raise TrainingError(
-            "Failed runs leave the comparison incomplete. Mend their causes, and start the sweep again."
-        )
-    if lost:
-        raise TrainingError(f"The best run's checkpoint could not be made again: {lost}")
+    if outcome.unfinished("failed"):
+        errors.insert(0, "Failed runs leave the comparison incomplete. Mend their causes, and start the sweep again.")
+    if errors:
+        raise TrainingError(" ".join(errors))
 
 
 def _print_outcome(outcome: Outcome) -> None:
     print(f"\n{describe_data(outcome)}\n\n{table(outcome.table())}\n", *outcome.verdict, sep="\n")
-    if outcome.selected is not None and (checkpoint := outcome.store.checkpoint(outcome.selected)).exists():
+    if (checkpoint := outcome.checkpoint()) is not None:
         print(f"Checkpoint: {checkpoint}")
     for status in ("missing", "failed"):
         if names := outcome.unfinished(status):

@@ -3,7 +3,7 @@
 import itertools
 import re
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Final, Literal
 
 from cross_learning.errors import UsageError, require
 
@@ -20,6 +20,23 @@ _GRID_SHARES = (0.02, 0.06, 0.2, 0.6)
 
 
 @dataclass(frozen=True)
+class Fold:
+    """One round of cross-validation within the training and validation samples."""
+
+    index: int
+
+
+REFIT: Final = "refit"
+Trial = int | Fold | Literal["refit"]
+"""What a run trains on: a seed's draw of the split, all but one fold, or all training and validation samples."""
+
+
+def describe_trial(trial: Trial) -> str:
+    """As in seed 0, fold 2 or refit."""
+    return f"fold {trial.index}" if isinstance(trial, Fold) else REFIT if trial == REFIT else f"seed {trial}"
+
+
+@dataclass(frozen=True)
 class Candidate:
     """A method at one setting."""
 
@@ -27,9 +44,10 @@ class Candidate:
     epsilon: float | None
     lr: float
 
-    def run_name(self, seed: int) -> str:
+    def run_name(self, trial: Trial) -> str:
         """The folder of one of its runs."""
-        return f"{self.method}{'' if self.epsilon is None else f'_eps{self.epsilon!r}'}_lr{self.lr!r}_seed{seed}"
+        epsilon = "" if self.epsilon is None else f"_eps{self.epsilon!r}"
+        return f"{self.method}{epsilon}_lr{self.lr!r}_{describe_trial(trial).replace(' ', '')}"
 
     def __str__(self) -> str:
         return f"{self.method} ({'' if self.epsilon is None else f'epsilon {self.epsilon:g}, '}lr {self.lr:g})"
@@ -37,12 +55,13 @@ class Candidate:
 
 @dataclass
 class Plan:
-    """Every method's model, learning rates and values of epsilon, and the number of seeds."""
+    """Every method's model, learning rates and values of epsilon, and the numbers of seeds and folds."""
 
     models: dict[str, dict[str, Any]]
     lrs: dict[str, list[float]]
     seeds: int
     epsilons: dict[str, list[float]] = field(default_factory=dict)  # for constrained methods; empty until derived
+    folds: int = 0
 
     def candidates(self) -> list[Candidate]:
         """All the settings to compare."""
@@ -52,9 +71,13 @@ class Plan:
             for epsilon, lr in itertools.product(self.epsilons.get(method, [None]), self.lrs[method])
         ]
 
-    def runs(self) -> list[tuple[Candidate, int]]:
-        """Seed by seed, so that an unfinished sweep already compares all candidates."""
-        return [(candidate, seed) for seed in range(self.seeds) for candidate in self.candidates()]
+    def trials(self) -> list[Trial]:
+        """The runs of each candidate. The seeds give its test scores, and the folds, if any, select."""
+        return [*range(self.seeds), *map(Fold, range(self.folds))]
+
+    def runs(self) -> list[tuple[Candidate, Trial]]:
+        """Trial by trial, so that an unfinished sweep already compares all candidates."""
+        return [(candidate, trial) for trial in self.trials() for candidate in self.candidates()]
 
     def model(self, candidate: Candidate) -> dict[str, Any]:
         """A candidate's class and arguments."""

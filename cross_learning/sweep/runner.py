@@ -1,129 +1,206 @@
 """Train and score the runs of a sweep."""
 
-import copy
+import contextlib
 import gc
 import math
 import shutil
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-import numpy as np
+import torch
 from filelock import Timeout
 from lightning.pytorch import Trainer, seed_everything
 
 from cross_learning.core.factories import instantiate
 from cross_learning.core.metrics import SummedMetric
+from cross_learning.core.scores import Rows
 from cross_learning.errors import TrainingError, UsageError
-from cross_learning.sweep.plan import EXTREMES, Candidate, grid_below
+from cross_learning.sweep.plan import EXTREMES, REFIT, Candidate, Fold, Trial, describe_trial, grid_below
 from cross_learning.sweep.store import Store
+from cross_learning.sweep.warm_starts import WarmStart, shared_file
 from cross_learning.training.callbacks import RunCheckpoints, StoreTrainerSettings, save_checkpoint
 from cross_learning.training.checkpoints import load
 from cross_learning.training.dashboard import naming_events, run_logger
-from cross_learning.training.evaluation import Scoreboard
+from cross_learning.training.evaluation import Batch, Scoreboard
+
+Result = dict[str, Any]
+
+
+class _WarmStartPending(Exception):
+    """Another process is training the warm start that this run shares."""
 
 
 class Runner:
-    """Seed k adds k to the training seed and to the data's `draw`, so every method sees the same samples."""
+    """Seed k adds k to the training seed and to the data's `draw`, so every method sees the same samples.
 
-    def __init__(self, settings: dict[str, Any], make_trainer: Callable[..., Trainer], store: Store, data: Any) -> None:
-        self._settings, self._make_trainer, self._store = settings, make_trainer, store
-        self._data, self._data_seed = data, 0
+    Fold k adds k to the training seed alone. `start` names this start of the sweep, and is the same in all its jobs.
+    """
 
-    def _data_for(self, seed: int) -> Any:
-        if self._data_seed != seed:
-            section = copy.deepcopy(self._settings["data"])
-            if "draw" in section["init_args"]:
-                section["init_args"]["draw"] += seed
-            self._data, self._data_seed = instantiate(section), seed
+    def __init__(
+        self, settings: dict[str, Any], make_trainer: Callable[..., Trainer], store: Store, data: Any, start: str
+    ) -> None:
+        self._settings, self._make_trainer, self._store, self._start = settings, make_trainer, store, start
+        self._data, self._data_of = data, (0, False)
+        self._warm_start: WarmStart | None = None
+
+    def data_for(self, trial: Trial, validate: bool = False) -> Any:
+        """A trial's datamodule. With `validate`, a fold keeps some of its training samples for validation."""
+        wanted: Any = (trial, validate and isinstance(trial, Fold))
+        if self._data_of != wanted:
+            options = dict((section := self._settings["data"])["init_args"])
+            if trial == REFIT:
+                options["train_on_val"] = True
+            elif isinstance(trial, int) and "draw" in options:
+                options["draw"] += trial
+            self._data, self._data_of = instantiate(section | {"init_args": options}), wanted
+            if isinstance(trial, Fold):
+                self._data.use_fold(trial.index, self._store.plan.folds, validate)
         return self._data
 
-    def run_all(self, runs: Sequence[tuple[Candidate, int]]) -> None:
-        """Do these runs. One that another process is doing comes last, and is taken over if that does not finish it."""
+    def run_all(self, runs: Sequence[tuple[Candidate, Trial]], wait: bool = True) -> None:
+        """Do these runs. One that another process is doing comes last, and is taken over if that does not finish it.
+
+        Without `wait`, it is left to that process.
+        """
+        pending: list[tuple[Candidate, Trial]] = []  # these are free, and soon can start
         taken = []
-        for run in runs:
+
+        def start(run: tuple[Candidate, Trial], patient: bool = False) -> None:
             try:
-                self.run(*run, wait=False)
+                self.run(*run, wait=False, await_warm_start=patient)
+            except _WarmStartPending:
+                pending.append(run)
             except Timeout:
                 taken.append(run)
+
+        for run in runs:
+            for earlier in [run for run in pending if self._has_warm_start(*run)]:
+                pending.remove(earlier)
+                start(earlier)
+            start(run)
+        for run in pending:
+            start(run, patient=True)
+        taken = [run for run in taken if wait and not self._is_settled(self._store.result(*run))]
         if taken:
             print(f"Waiting for {len(taken)} run(s) that another process has started.", flush=True)
         for run in taken:
             self.run(*run)
 
-    def run(self, candidate: Candidate, seed: int, wait: bool = True) -> None:
-        """Do a run unless it is finished. A failure is recorded, and is tried again by the next start."""
-        with self._store.claim(candidate, seed, wait):
-            stored = self._store.result(candidate, seed)
-            if stored["status"] == "missing" and "error" in stored:
-                print(f"{stored['error']} Its run is done again.")
-            if stored["status"] != "done":
-                self._store.record(candidate, seed, *self._attempt(candidate, seed))
+    def _has_warm_start(self, candidate: Candidate, trial: Trial) -> bool:
+        return (file := shared_file(self._store, candidate, trial)) is not None and file.exists()
 
-    def restore_checkpoint(self, candidate: Candidate) -> str:
-        """Train a finished first seed again if its checkpoint is gone. Return the error if that fails."""
-        with self._store.claim(candidate, 0, wait=True):
-            if self._store.has_checkpoint(candidate):
+    def _is_settled(self, result: Result) -> bool:
+        return result["status"] == "done" or result.get("start") == self._start
+
+    def run(self, candidate: Candidate, trial: Trial, wait: bool = True, await_warm_start: bool = True) -> None:
+        """Do a run unless it is finished. A failure is recorded, and is tried again by the next start."""
+        with self._store.claim(candidate, trial, wait):
+            stored = self._store.result(candidate, trial)
+            if not self._is_settled(stored):
+                with self._sharing_warm_start(candidate, trial, await_warm_start):
+                    if stored["status"] == "missing" and "error" in stored:
+                        print(f"{stored['error']} Its run is done again.")
+                    self._store.record(candidate, trial, *self._attempt(candidate, trial))
+
+    @contextlib.contextmanager
+    def _sharing_warm_start(self, candidate: Candidate, trial: Trial, wait: bool) -> Iterator[None]:
+        """Within this, a run that starts anew takes the stored warm start, or else stores its own for the others."""
+        file = shared_file(self._store, candidate, trial)
+        with contextlib.ExitStack() as held:
+            if file is not None and not self._store.has_checkpoint(candidate, trial):
+                try:
+                    held.enter_context(self._store.claim_file(file, wait))
+                except Timeout:
+                    raise _WarmStartPending from None
+                self._warm_start = WarmStart(file, release=held.close)
+            try:
+                yield
+            finally:
+                self._warm_start = None
+
+    def keep_checkpoint(self, candidate: Candidate, trial: Trial = 0) -> str:
+        """Train a run unless it is finished and still has its checkpoint. Return the error if that fails."""
+        with self._store.claim(candidate, trial, wait=True):
+            done = self._store.result(candidate, trial)["status"] == "done"
+            if done and self._store.has_checkpoint(candidate, trial):
                 return ""
-            result, rows = self._attempt(candidate, 0)
-            if result["status"] == "done":  # or else the earlier result stands
-                self._store.record(candidate, 0, result, rows)
+            result, rows = self._attempt(candidate, trial)
+            if result["status"] == "done" or not done:  # or else the earlier result stands
+                self._store.record(candidate, trial, result, rows)
             return result.get("error", "")
 
-    def _attempt(self, candidate: Candidate, seed: int) -> tuple[dict[str, Any], dict[str, np.ndarray] | None]:
+    def _attempt(self, candidate: Candidate, trial: Trial) -> tuple[Result, Rows | None]:
         started = time.monotonic()
         try:
-            with naming_events(self._store.run_dir(candidate, seed)):
-                result, rows = self._train(candidate, seed)
+            with naming_events(self._store.run_dir(candidate, trial)):
+                result, rows = self._train(candidate, trial)
             tag = f"val/{self._store.data['metric']}"
             note = f"  {tag} {result['metrics'][tag]:.4f}" if tag in result["metrics"] else ""
         except Exception as error:  # whatever one run does, the others go on
             result, rows = {"status": "failed", "error": " ".join(str(error).split()) or repr(error)}, None
             result["crashed"] = not isinstance(error, TrainingError)  # a collapse is a finding about the setting
+            result["start"] = self._start
             note = f"  failed: {result['error']}"
             if not isinstance(error, OSError):  # after which the run can go on from its checkpoint
-                shutil.rmtree(self._store.checkpoint(candidate, seed).parent, ignore_errors=True)
+                shutil.rmtree(self._store.checkpoint(candidate, trial).parent, ignore_errors=True)
         self._data.trainer = None
         gc.collect()  # a trainer and its module refer to each other, and may hold much of a GPU
         seconds = round(time.monotonic() - started, 1)
-        print(f"{candidate} seed {seed}  {seconds:g} s{note}", flush=True)
+        print(f"{candidate} {describe_trial(trial)}  {seconds:g} s{note}\n", end="", flush=True)  # one write a line
         return result | {"seconds": seconds}, rows
 
-    def _train(self, candidate: Candidate, seed: int) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-        settings, folder = self._settings, self._store.run_dir(candidate, seed)
-        checkpoint, data = self._store.checkpoint(candidate, seed), self._data_for(seed)
-        seed_everything(int(settings["seed_everything"]) + seed, verbose=False)
-        model = instantiate(self._store.plan.model(candidate))
+    def _train(self, candidate: Candidate, trial: Trial) -> tuple[Result, Rows]:
+        settings, folder, warm_start = self._settings, self._store.run_dir(candidate, trial), self._warm_start
+        checkpoint, is_fold = self._store.checkpoint(candidate, trial), isinstance(trial, Fold)
+        offset = trial.index if isinstance(trial, Fold) else trial if isinstance(trial, int) else 0
+        section = self._store.plan.model(candidate)
+        data = self.data_for(trial, validate=is_fold and instantiate(section).method.selects_epoch)
+        seed_everything(int(settings["seed_everything"]) + offset, verbose=False)
+        model = instantiate(section)
         callbacks = [StoreTrainerSettings(settings), RunCheckpoints(run_dir=folder, every_epoch=False)]
-        trainer = self._make_trainer(callbacks, [run_logger(folder)])
-        resumed = checkpoint if self._store.has_checkpoint(candidate, seed) else None
+        trainer = self._make_trainer(callbacks + ([warm_start] if warm_start else []), [run_logger(folder)])
+        if warm_start is not None:
+            warm_start.hand_over(model, checkpoint, trainer.loggers)
+        resumed = checkpoint if self._store.has_checkpoint(candidate, trial) else None
         trainer.fit(model, datamodule=data, ckpt_path=resumed, weights_only=True)
-        if seed == 0:
+        if trial in (0, REFIT):
             save_checkpoint(trainer, checkpoint)
         else:
             shutil.rmtree(checkpoint.parent, ignore_errors=True)
         model.to(trainer.strategy.root_device)
-        scores = dict(model.history[-1])
-        for stage in ("val", "test"):
-            board = Scoreboard(model, model.reported_metrics(), keep_rows=True)
-            board.add_all(data, getattr(data, f"{stage}_dataloader")())
-            scores |= board.scores(stage, distances=False, recalls=stage == "test") | board.by_domain(stage)
+        scores, rows = dict(model.history[-1]), {}
+        loaders = {"val": data.test_dataloader()} if is_fold else {"val": data.val_dataloader()}  # see `use_fold`
+        for stage, loader in (loaders if is_fold else loaders | {"test": data.test_dataloader()}).items():
+            own_scores, own_rows = _score(model, data, loader, stage)
+            scores |= own_scores
+            rows |= {name if stage == "test" else f"val/{name}": values for name, values in own_rows.items()}
         for logger in trainer.loggers:
-            logger.log_metrics({k: v for k, v in scores.items() if k.startswith("test/")}, step=model.position[0] - 1)
+            final = {tag: value for tag, value in scores.items() if tag.startswith("val/" if is_fold else "test/")}
+            logger.log_metrics(final, step=model.position[0] - 1)
             logger.finalize("success")
         metrics = {name: value for name, value in scores.items() if math.isfinite(value)}
-        assert board.tally is not None
-        rows = {name: values for name, values in board.tally.rows().items() if not name.startswith("central/")}
-        if isinstance(model.selection_metric, SummedMetric):
-            rows.pop("predictions", None)
         return {"status": "done", "metrics": metrics, "history": model.history}, rows
 
+    def _extreme(self, name: str) -> Candidate:
+        """Consensus or agnostic, at its middle learning rate."""
+        return Candidate(name, None, statistics.median_high(self._store.plan.lrs[name]))
+
+    def run_before_grid(self, sharded: bool) -> None:
+        """Do the runs that a missing grid needs, and others of the first seed while another process is at those."""
+        plan, extremes = self._store.plan, [(self._extreme(name), 0) for name in EXTREMES]
+        if not all(plan.epsilons.values()):
+            self.run_all(extremes, wait=False)
+            for candidate in [] if sharded else plan.candidates():
+                if not all(self._is_settled(self._store.result(*run)) for run in extremes):
+                    self.run_all([(candidate, 0)], wait=False)
+
     def _trained_extreme(self, name: str) -> Any:
-        """The first seed's model of consensus or agnostic, at its middle learning rate."""
-        candidate = Candidate(name, None, statistics.median_high(self._store.plan.lrs[name]))
+        """Its first seed's model."""
+        candidate = self._extreme(name)
         self.run(candidate, 0)
-        if failure := self._store.result(candidate, 0).get("error") or self.restore_checkpoint(candidate):
+        if failure := self._store.result(candidate, 0).get("error") or self.keep_checkpoint(candidate):
             raise TrainingError(f"The {name} run failed, and the grid of epsilon depends on it: {failure}")
         return load(self._store.checkpoint(candidate))
 
@@ -133,7 +210,7 @@ class Runner:
         without_grid = [method for method, grid in store.plan.epsilons.items() if not grid]
         extremes = {name: self._trained_extreme(name) for name in EXTREMES} if without_grid else {}
         for method in without_grid:
-            data, device = self._data_for(0), self._make_trainer().strategy.root_device
+            data, device = self.data_for(0), self._make_trainer().strategy.root_device
             section = store.plan.model(Candidate(method, 1.0, store.plan.lrs[method][0]))
             section["init_args"]["task_networks"] = None  # copies, which can hold the agnostic networks
             model = instantiate(section)
@@ -147,3 +224,23 @@ class Runner:
             store.plan.epsilons[method] = grid_below(distance)
             store.save()
             print(f"{method}: the extremes are {distance:.3g} apart; epsilon takes {store.plan.epsilons[method]}")
+
+
+def _score(model: Any, data: Any, loader: Iterable[Batch], stage: str) -> tuple[dict[str, float], Rows]:
+    """A stage's scores by tag, and each sample's outcome with its index and its group."""
+    indices = []
+
+    def noting_indices() -> Iterator[Batch]:
+        for batch in loader:
+            indices.append(batch["indices"][batch["weights"] > 0])
+            yield batch
+
+    board = Scoreboard(model, model.reported_metrics(), keep_rows=True).add_all(data, noting_indices())
+    if board.tally is None:
+        return {}, {}
+    rows = {name: values for name, values in board.tally.rows().items() if not name.startswith("central/")}
+    if isinstance(model.selection_metric, SummedMetric):
+        rows.pop("predictions", None)
+    rows["indices"] = torch.cat(indices).numpy()
+    rows["groups"] = data.sample_groups()[rows["indices"]]
+    return board.scores(stage, distances=False, recalls=stage == "test") | board.by_domain(stage), rows

@@ -1,15 +1,20 @@
-"""Choose among a sweep's candidates on validation, and only then look at their test scores."""
+"""Choose among a sweep's candidates on held-out samples, and only then look at their test scores."""
 
 import dataclasses
 import functools
 import re
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from cross_learning.core.metrics import FOR_CLASSES, FOR_NUMBERS, choose_metric, split_metric
-from cross_learning.sweep.intervals import over_seeds, paired_difference
-from cross_learning.sweep.plan import EXTREMES, Candidate
+from cross_learning.core.scores import Rows
+from cross_learning.sweep import verdict
+from cross_learning.sweep.baselines import read_baselines
+from cross_learning.sweep.choice import HeldOut
+from cross_learning.sweep.intervals import over_seeds, paired_difference, scores_of
+from cross_learning.sweep.plan import EXTREMES, REFIT, Candidate, Fold, Trial
 from cross_learning.sweep.store import Store
 
 _BINDING_SHARE = 0.99  # without multipliers, a constraint is active where the distance reaches this share of epsilon
@@ -25,7 +30,7 @@ def _nan_to_none(value: Any) -> float | None:
 
 
 class Outcome:
-    """A sweep's results so far. A candidate takes part once all its seeds have finished."""
+    """A sweep's results so far. A candidate takes part once all its seeds and folds have finished."""
 
     def __init__(self, store: Store) -> None:
         self.store, self.plan = store, store.plan
@@ -33,25 +38,51 @@ class Outcome:
         self.scorer = choose_metric(store.data.get("scorer", self.metric), FOR_CLASSES + FOR_NUMBERS)[0]
         self.sign = 1 if self.scorer.higher_is_better else -1
         self.unit = 100 if self.scorer.in_percent else 1
-        self.difference = functools.cache(self._difference)
+        self.difference, self.test_scores = functools.cache(self._difference), functools.cache(self._test_scores)
         self.results = {run: store.result(*run) for run in self.plan.runs()}
         self.complete = [
             candidate
             for candidate in self.plan.candidates()
-            if all(self.results[candidate, seed]["status"] == "done" for seed in range(self.plan.seeds))
+            if all(self.results[candidate, trial]["status"] == "done" for trial in self.plan.trials())
         ]
-        self.has_validation = store.data["counts"]["val"] > 0
-        self.selected = self._best(self.complete)
+        self.has_validation = store.data["counts"]["val"] > 0 or self.plan.folds > 0
+        self.selected_on = "in cross-validation" if self.plan.folds else "on validation"
+        self.held_out = HeldOut(store, self.scorer, lambda candidate: self.values(candidate, f"val/{self.metric}"))
+        best = self.held_out.best
+        self.within_noise = self.leaders = list(filter(None, [best(self.complete)]))
+        if store.format > 1:
+            self.within_noise = self.held_out.within_noise(self.complete)
+            self.leaders = self.held_out.with_lowest_loss(self.within_noise)
+        self.selected = best([c for c in self.leaders if c.method == self.leaders[0].method])  # the simplest is first
         self.chosen: dict[str, Candidate] = {}
-        """Each method's best candidate on validation, or its only one."""
+        """Each method's setting: the selected one, its best on held-out samples, or its only one."""
         for method in self.plan.models:
             own = [candidate for candidate in self.complete if candidate.method == method]
             if own and (self.has_validation or method not in self.plan.epsilons):
-                self.chosen[method] = self._best(own) or own[0]
+                self.chosen[method] = self.selected if self.selected in own else best(own) or own[0]
 
-    def _best(self, candidates: list[Candidate]) -> Candidate | None:
-        scores = {c: round(self.sign * self.values(c, f"val/{self.metric}").mean(), 9) for c in candidates}
-        return max((c for c in candidates if not np.isnan(scores[c])), key=scores.__getitem__, default=None)
+    @functools.cached_property
+    def baselines(self) -> dict[str, list[Rows]]:
+        """Each simple baseline's test rows in every seed."""
+        stored = read_baselines(self.store)
+        return stored.rows if stored is not None and stored.seeds == self.plan.seeds else {}
+
+    def best_baseline(self) -> str | None:
+        """The one that is best on test, which can only favour the baselines."""
+        scores = {name: self.sign * self.test_scores(name)[:, -1].mean() for name in self.baselines}
+        return max((name for name in scores if not np.isnan(scores[name])), key=scores.__getitem__, default=None)
+
+    @functools.cached_property
+    def refit(self) -> dict[str, Any] | None:
+        """The result of the selected candidate's run on all training and validation samples, if it has one."""
+        result = {} if self.selected is None else self.store.result(self.selected, REFIT)
+        return result if result.get("status") == "done" else None
+
+    def checkpoint(self) -> Path | None:
+        """The selected candidate's refitted checkpoint, or else its first seed's."""
+        trials: list[Trial] = [REFIT, 0] if self.refit else [0]
+        paths = [self.store.checkpoint(self.selected, trial) for trial in trials if self.selected is not None]
+        return next(filter(Path.exists, paths), None)
 
     def values(self, candidate: Candidate, key: str) -> np.ndarray:
         """A logged value in each seed."""
@@ -69,10 +100,24 @@ class Outcome:
         crashed = any(result.get("crashed") for result in self.results.values())
         return crashed or any(candidate.method not in left for candidate in failed)
 
-    def _difference(self, first: Candidate, second: Candidate) -> tuple[np.ndarray, np.ndarray]:
+    def test_rows(self, model: Candidate | str) -> list[Rows]:
+        """A candidate's or a baseline's outcome for each test sample, in every seed."""
+        if isinstance(model, str):
+            return self.baselines[model]
+        return [self.store.rows(model, seed) for seed in range(self.plan.seeds)]
+
+    def _test_scores(self, model: Candidate | str) -> np.ndarray:
+        """In each seed, its test score for each domain, then overall."""
+        if isinstance(model, Candidate):
+            tags = [*(f"{self.scorer.name}/{name}" for name in self.spec["domains"]), self.metric]
+            return np.column_stack([self.values(model, f"test/{tag}") for tag in tags])
+        how = split_metric(self.metric)[1]
+        return np.array([scores_of(rows, self.spec, self.scorer, how) for rows in self.baselines[model]])
+
+    def _difference(self, first: Candidate, second: Candidate | str) -> tuple[np.ndarray, np.ndarray]:
         """The paired difference on test, with half its interval: for each domain, then overall."""
-        rows, others = ([self.store.test_rows(c, seed) for seed in range(self.plan.seeds)] for c in (first, second))
-        return paired_difference(rows, others, self.spec, self.scorer, split_metric(self.metric)[1])
+        rows = self.test_rows(first), self.test_rows(second)
+        return paired_difference(*rows, self.spec, self.scorer, split_metric(self.metric)[1])
 
     def binding(self, candidate: Candidate) -> dict[str, int]:
         """For each domain, in how many seeds its constraint was active at the end."""
@@ -92,52 +137,38 @@ class Outcome:
         """A value, and its interval if there is one."""
         return self.number(value, signed) + (f" ± {self.number(half_width)}" if half_width > 0 else "")
 
-    def table(self) -> list[list[str]]:
-        """Each method at its chosen setting; without validation, every candidate."""
-        rows = [["method", "epsilon", "lr", f"val {self.metric}", f"test {self.metric}"]]
-        for candidate in self.chosen.values() if self.has_validation else self.complete:
-            scores = (self.values(candidate, f"{stage}/{self.metric}") for stage in ("val", "test"))
-            epsilon = "" if candidate.epsilon is None else f"{candidate.epsilon:g}"
-            cells = [self.with_interval(values.mean(), float(over_seeds(values))) for values in scores]
-            rows.append([candidate.method, epsilon, f"{candidate.lr:g}", *cells])
-        return rows
+    def judged(self, change: float, half_width: float) -> str:
+        """A difference with its interval, and whether it is better, worse or within noise."""
+        if np.isnan(change):
+            return "undefined on these samples"
+        direction = "better" if self.sign * change > 0 else "worse"
+        shown = self.with_interval(change, half_width, signed=True) + (" points" if self.unit > 1 else "")
+        return f"{shown}, which is {direction if abs(change) > half_width else 'within noise'}"
 
-    def _close_rival(self, winner: Candidate) -> Candidate | None:
-        """The best of the other methods, if the winner's lead over it on validation is within its interval."""
-        rival = self._best([candidate for candidate in self.complete if candidate.method != winner.method])
-        if rival is None:
-            return None
-        leads = self.values(winner, f"val/{self.metric}") - self.values(rival, f"val/{self.metric}")
-        return rival if abs(leads.mean()) <= over_seeds(leads) else None
+    def shown(self) -> list[Candidate]:
+        """Each method at its chosen setting; without validation, every candidate."""
+        return list(self.chosen.values()) if self.has_validation else self.complete
+
+    def table(self) -> list[list[str]]:
+        """The shown candidates' scores, and then the baselines'."""
+
+        def mean(values: np.ndarray) -> str:
+            return self.with_interval(values.mean(), float(over_seeds(values)))
+
+        rows = [
+            ["method", "epsilon", "lr", f"{'cv' if self.plan.folds else 'val'} {self.metric}", f"test {self.metric}"]
+        ]
+        for candidate in self.shown():
+            epsilon = "" if candidate.epsilon is None else f"{candidate.epsilon:g}"
+            val, test = (mean(self.values(candidate, f"{stage}/{self.metric}")) for stage in ("val", "test"))
+            val = self.number(self.held_out.score(candidate)) if self.plan.folds else val
+            rows.append([candidate.method, epsilon, f"{candidate.lr:g}", val, test])
+        return rows + [[name, "", "", "", mean(self.test_scores(name)[:, -1])] for name in self.baselines]
 
     @functools.cached_property
     def verdict(self) -> list[str]:
         """The recommendation, in sentences."""
-        if not self.has_validation:
-            return ["There is no validation split, so nothing is recommended. All scores are from the last epoch."]
-        if self.selected is None and self.complete:
-            return [f"{self.metric} is undefined on the validation samples. Raise their number, or change the metric."]
-        if self.selected is None:
-            return ["No candidate has finished all its seeds, so nothing is recommended yet."]
-        so_far = " so far" if self.unfinished("missing") else ""
-        lines = [f"Recommended{so_far}: {self.selected}, the best on validation."]
-        if failed := self.unfinished("failed"):
-            lines = [f"Best on validation of those that finished: {self.selected}. {len(failed)} run(s) failed."]
-        if (rival := self._close_rival(self.selected)) is not None:
-            lines.append(f"Its lead over {rival} on validation is within noise.")
-        elif self.selected.method in EXTREMES and not (so_far or self.broken):
-            advice = "one model for all domains" if self.selected.method == "consensus" else "one model per domain"
-            lines.append(f"The best choice is an extreme: train {advice}.")
-        for method in EXTREMES:
-            if method in self.chosen and method != self.selected.method:
-                change, half_width = (values[-1] for values in self.difference(self.selected, self.chosen[method]))
-                direction = "better" if self.sign * change > 0 else "worse"
-                judged = "within noise" if abs(change) <= half_width else direction
-                shown = self.with_interval(change, half_width, signed=True) + (" points" if self.unit > 1 else "")
-                lines.append(f"Against {method} on test: {shown}, which is {judged}.")
-        if self.plan.seeds == 1:
-            lines.append("With one seed the intervals leave out the noise of training. Raise --seeds.")
-        return lines
+        return verdict.sentences(self)
 
     def _entry(self, candidate: Candidate | None) -> dict[str, Any] | None:
         if candidate is None:
@@ -146,14 +177,15 @@ class Outcome:
         means = {key.replace("/", "_"): _nan_to_none(self.values(candidate, key).mean()) for key in keys}
         scores = self.values(candidate, f"test/{self.metric}")
         interval = _nan_to_none(over_seeds(scores)) if self.plan.seeds > 1 else None
-        return dataclasses.asdict(candidate) | means | {"test_interval": interval}
+        folds = {f"cv_{self.metric}": _nan_to_none(self.held_out.score(candidate))} if self.plan.folds else {}
+        return dataclasses.asdict(candidate) | means | {"test_interval": interval} | folds
 
     def summary(self) -> dict[str, Any]:
         """The contents of summary.json."""
         selected = self._entry(self.selected)
-        if selected is not None and self.selected is not None:
-            checkpoint = self.store.checkpoint(self.selected)
-            selected["checkpoint"] = str(checkpoint.resolve()) if checkpoint.exists() else None
+        if selected is not None:
+            selected["checkpoint"] = (checkpoint := self.checkpoint()) and str(checkpoint.resolve())
+        refit = (self.refit or {}).get("metrics", {})
         return {
             "metric": self.metric,
             "seeds": self.plan.seeds,
@@ -164,17 +196,25 @@ class Outcome:
             "verdict": self.verdict,
             "missing": self.unfinished("missing"),
             "failed": self.unfinished("failed"),
+            "folds": self.plan.folds,
+            "leaders": list(map(dataclasses.asdict, self.leaders)),
+            "baselines": {
+                name: {f"test_{self.metric}": _nan_to_none(self.test_scores(name)[:, -1].mean())}
+                for name in self.baselines
+            },
+            "refit": {key.replace("/", "_"): refit[key] for key in refit if re.fullmatch("test/[^/]*", key)} or None,
         }
 
-    def rows(self) -> list[list[object]]:
-        """The contents of results.csv."""
-        keys = sorted({key for result in self.results.values() for key in result.get("metrics", {})})
+    def rows(self, folds: bool = False) -> list[list[object]]:
+        """The contents of results.csv, or of folds.csv."""
+        results = {run: result for run, result in self.results.items() if isinstance(run[1], Fold) == folds}
+        keys = sorted({key for result in results.values() for key in result.get("metrics", {})})
         keys.sort(key=lambda key: (not _FIRST_COLUMNS.match(key), key.count("/")))
-        own = ["method", "epsilon", "lr", "seed", "status", "error", "seconds"]
+        own = ["method", "epsilon", "lr", "fold" if folds else "seed", "status", "error", "seconds"]
         # A method logs its epsilon too. pandas and R have always read that second column under this name.
         rows: list[list[object]] = [[*own, *(f"{key}.1" if key in own else key for key in keys)]]
-        for (candidate, seed), result in self.results.items():
-            run = [candidate.method, candidate.epsilon, candidate.lr, seed]
+        for (candidate, trial), result in results.items():
+            run = [candidate.method, candidate.epsilon, candidate.lr, trial.index if isinstance(trial, Fold) else trial]
             run += [result.get(key) for key in ("status", "error", "seconds")]
             rows.append(run + [result.get("metrics", {}).get(key) for key in keys])
         return rows

@@ -12,14 +12,16 @@ from typing import Any
 import numpy as np
 from filelock import FileLock
 
+from cross_learning.core.scores import Rows
 from cross_learning.errors import UsageError, require
 from cross_learning.files import replacing, write_json, write_text
-from cross_learning.sweep.plan import Candidate, Plan
+from cross_learning.sweep.plan import Candidate, Plan, Trial
 from cross_learning.training.checkpoints import read_checkpoint
 
-FORMAT = 1
+FORMAT = 2
+"""Format 1 has no folds and no validation rows, and recommends the best score whatever its lead."""
 Lock = AbstractContextManager[Any]
-_DAMAGE = (ValueError, TypeError, KeyError, EOFError, FileNotFoundError, zipfile.BadZipFile, zlib.error)
+DAMAGE = (ValueError, TypeError, KeyError, EOFError, FileNotFoundError, zipfile.BadZipFile, zlib.error)
 
 
 def _options(settings: dict[str, Any], plan: Plan) -> dict[str, Any]:
@@ -37,7 +39,7 @@ class Store:
     def __init__(self, folder: Path, locked: Callable[[Path, float], Lock] = FileLock) -> None:
         """`locked` holds the lock of a path, given how many seconds to wait for it, or -1 for ever."""
         self.folder, self._locked = folder, locked
-        self.plan = Plan({}, {}, 0)
+        self.plan, self.format = Plan({}, {}, 0), FORMAT
         self.settings: dict[str, Any] = {}
         self.data: dict[str, Any] = {}
 
@@ -45,9 +47,13 @@ class Store:
         """Held while the plan or the report is written."""
         return self._locked(self.folder / ".lock", -1)
 
-    def claim(self, candidate: Candidate, seed: int, wait: bool) -> Lock:
+    def claim(self, candidate: Candidate, trial: Trial, wait: bool) -> Lock:
         """Held while a run trains. Without `wait`, it raises `filelock.Timeout` if another process has it."""
-        return self._locked(self.run_dir(candidate, seed) / ".lock", -1 if wait else 0)
+        return self._locked(self.run_dir(candidate, trial) / ".lock", -1 if wait else 0)
+
+    def claim_file(self, file: Path, wait: bool) -> Lock:
+        """The same for a file that several runs share."""
+        return self._locked(file.with_suffix(".lock"), -1 if wait else 0)
 
     def load(self) -> None:
         """Read the stored plan."""
@@ -57,14 +63,15 @@ class Store:
             stored = json.loads(file.read_bytes())
             if known := stored["format"] <= FORMAT:
                 self.plan, self.settings, self.data = Plan(**stored["plan"]), stored["settings"], stored["data"]
-        except _DAMAGE as error:
+                self.format = stored["format"]
+        except DAMAGE as error:
             raise UsageError(
                 f"{file} is damaged. Delete it and repeat the sweep with the same options; finished runs are kept."
             ) from error
         require(known, f"{file} is from a newer release. Upgrade cross-learning.")
 
-    def join(self, plan: Plan, settings: dict[str, Any], data: dict[str, Any]) -> None:
-        """Start a sweep, or check that this is the one already there. Only the number of seeds may grow."""
+    def join(self, plan: Plan, settings: dict[str, Any], data: dict[str, Any], folds_given: bool) -> None:
+        """Start a sweep, or check that this is the one already there. Only seeds may be added, and folds if asked."""
         if (self.folder / "sweep.json").exists():
             self.load()
             stored, given = _options(self.settings, self.plan), _options(settings, plan)
@@ -75,52 +82,61 @@ class Store:
                     "options, or change --output.",
                 )
             self.plan.seeds = max(self.plan.seeds, plan.seeds)
+            if folds_given and plan.folds != self.plan.folds:
+                require(
+                    not self.plan.folds,
+                    f"{self.folder} holds another sweep: folds was {self.plan.folds} and is {plan.folds}. Leave "
+                    "--folds out, or change --output.",
+                )
+                self.plan.folds, self.format = plan.folds, FORMAT
         else:
             self.plan, self.settings, self.data = plan, settings, data
         self.save()
 
     def save(self) -> None:
         """Write the plan."""
-        stored = {"format": FORMAT, "plan": dataclasses.asdict(self.plan), "settings": self.settings, "data": self.data}
+        plan = {name: value for name, value in dataclasses.asdict(self.plan).items() if value or name != "folds"}
+        stored = {"format": self.format, "plan": plan, "settings": self.settings, "data": self.data}
         write_text(self.folder / "sweep.json", json.dumps(stored, indent=2))
 
-    def run_dir(self, candidate: Candidate, seed: int) -> Path:
+    def run_dir(self, candidate: Candidate, trial: Trial) -> Path:
         """A run's folder."""
-        return self.folder / "runs" / candidate.run_name(seed)
+        return self.folder / "runs" / candidate.run_name(trial)
 
-    def checkpoint(self, candidate: Candidate, seed: int = 0) -> Path:
+    def checkpoint(self, candidate: Candidate, trial: Trial = 0) -> Path:
         """Where a run's checkpoint is, if it has been kept."""
-        return self.run_dir(candidate, seed) / "checkpoints" / "last.ckpt"
+        return self.run_dir(candidate, trial) / "checkpoints" / "last.ckpt"
 
-    def has_checkpoint(self, candidate: Candidate, seed: int = 0) -> bool:
+    def has_checkpoint(self, candidate: Candidate, trial: Trial = 0) -> bool:
         """Whether a run's checkpoint is there and whole."""
         try:
-            return bool(read_checkpoint(self.checkpoint(candidate, seed)))
+            return bool(read_checkpoint(self.checkpoint(candidate, trial)))
         except UsageError:
             return False
 
-    def result(self, candidate: Candidate, seed: int) -> dict[str, Any]:
+    def result(self, candidate: Candidate, trial: Trial) -> dict[str, Any]:
         """A run's `status`, with its `metrics` and `history` or its `error`. A run with a damaged file is missing."""
-        file = self.run_dir(candidate, seed) / "result.json"
+        file = self.run_dir(candidate, trial) / "result.json"
         if not file.exists():
             return {"status": "missing"}
         try:
             result = json.loads(file.read_bytes())
             if result["status"] == "done":
                 file = file.with_name("test.npz")
-                self.test_rows(candidate, seed)
-        except _DAMAGE:
+                self.rows(candidate, trial)
+        except DAMAGE:
             return {"status": "missing", "error": f"{file} is damaged."}
         return result
 
-    def test_rows(self, candidate: Candidate, seed: int) -> dict[str, np.ndarray]:
-        """A finished run's outcome for each test sample."""
-        with (self.run_dir(candidate, seed) / "test.npz").open("rb") as file, np.load(file) as rows:
-            return dict(rows)
+    def rows(self, candidate: Candidate, trial: Trial, stage: str = "test") -> Rows:
+        """A finished run's outcome for each sample of test or val. The names of the latter start with val/."""
+        with (self.run_dir(candidate, trial) / "test.npz").open("rb") as file, np.load(file) as stored:
+            rows = dict(stored)
+        return {name.removeprefix("val/"): rows[name] for name in rows if name.startswith("val/") == (stage == "val")}
 
-    def record(self, candidate: Candidate, seed: int, result: dict[str, Any], rows: Any = None) -> None:
+    def record(self, candidate: Candidate, trial: Trial, result: dict[str, Any], rows: Any = None) -> None:
         """Store a run's result."""
         if rows is not None:
-            with replacing(self.run_dir(candidate, seed) / "test.npz") as file:
+            with replacing(self.run_dir(candidate, trial) / "test.npz") as file:
                 np.savez_compressed(file, **rows)
-        write_json(self.run_dir(candidate, seed) / "result.json", result)
+        write_json(self.run_dir(candidate, trial) / "result.json", result)
