@@ -23,7 +23,7 @@ from cross_learning.errors import TrainingError, require
 from cross_learning.sweep import jobs, warm_starts
 from cross_learning.sweep.baselines import store_baselines
 from cross_learning.sweep.methods import models_of, takes_epsilon
-from cross_learning.sweep.plan import METHODS, REFIT, Candidate, Plan, parse_shard
+from cross_learning.sweep.plan import METHODS, REFIT, SMALL_VALIDATION, Candidate, Plan, parse_shard
 from cross_learning.sweep.report import describe_data, write_report
 from cross_learning.sweep.runner import Runner
 from cross_learning.sweep.selection import Outcome
@@ -34,7 +34,7 @@ from datamodules.locks import locked
 
 _PerMethod = list[float] | dict[str, list[float]] | None
 _NOT_COMPARED = ("root", "manifest", "cache_dir", "num_workers", "download", "url")
-_FOLDS, _SMALL_VALIDATION = 5, 1000
+_FOLDS = 5
 _MOST_DEFAULT_JOBS = 4  # each has its own networks and data in memory
 
 
@@ -59,7 +59,7 @@ def _add_sweep_options(parser: LightningArgumentParser) -> None:
         "--folds",
         type=int | None,
         help=f"Select by cross-validation; 0 turns it off. By default {_FOLDS} for a table with under "
-        f"{_SMALL_VALIDATION} validation rows.",
+        f"{SMALL_VALIDATION} validation rows.",
     )
     parser.add_argument("--refit", action="store_true", help="Train the winner on all training and validation samples.")
     parser.add_argument(
@@ -105,7 +105,7 @@ def _folds(settings: Settings, data: Any) -> int:
     asked = count = settings["folds"]
     require(asked in (None, 0) or asked >= 2, f"--folds is {asked}. Give 2 or more, or 0 for none.")
     if asked is None:
-        small = 0 < len(data.sample_ids("val")) < _SMALL_VALIDATION and not data.states_split("val")
+        small = 0 < len(data.sample_ids("val")) < SMALL_VALIDATION and not data.states_split("val")
         count = _FOLDS if small and data.spec.get("input_kind") == "table" else 0
     try:
         if count:
@@ -254,7 +254,10 @@ def sweep(args: Sequence[str]) -> None:
         write_report(outcome)
     _print_outcome(outcome)
     if outcome.unfinished("failed"):
-        errors.insert(0, "Failed runs leave the comparison incomplete. Mend their causes, and start the sweep again.")
+        remedy = "Mend their causes, and start the sweep again."
+        if not outcome.broken:
+            remedy = "Their settings diverged or collapsed. Use the others, or give other --lrs or --epsilons."
+        errors.insert(0, f"Failed runs leave the comparison incomplete. {remedy}")
     if errors:
         raise TrainingError(" ".join(errors))
 

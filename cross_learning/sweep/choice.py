@@ -36,7 +36,7 @@ class HeldOut:
 
     def _resample(self, candidate: Candidate) -> tuple[np.ndarray, np.ndarray] | None:
         """Its score and its loss: on the samples as they are, and then in each resample."""
-        if not (rows := self._rows(candidate)):
+        if self._store.format == 1 or not (rows := self._rows(candidate)):
             return None
         if self._draws is None:
             self._draws = intervals.draws_of_groups(rows["groups"], self._scorer)
@@ -55,11 +55,17 @@ class HeldOut:
         return max((c for c in candidates if not np.isnan(scores[c])), key=scores.__getitem__, default=None)
 
     def difference(self, first: Candidate, second: Candidate) -> tuple[float, float]:
-        """First minus second, and half the width of its 95% interval: over samples, or over seeds if that is wider."""
-        halves = [0.0 if self._folds else float(intervals.over_seeds(self._by_seed(first) - self._by_seed(second)))]
-        if (a := self._resampled(first)) is not None and (b := self._resampled(second)) is not None:
-            halves.append(intervals.Z * float(intervals.standard_error((a[0] - b[0])[1:])))
-        return self.score(first) - self.score(second), float(np.fmax.reduce(halves))
+        """First minus second, and half the width of its 95% interval.
+
+        Without folds, the seeds' spread counts where it is larger than the samples', as when training is unstable.
+        """
+        change, by_seed = self.score(first) - self.score(second), self._by_seed(first) - self._by_seed(second)
+        if (a := self._resampled(first)) is None or (b := self._resampled(second)) is None:
+            return change, float(intervals.over_seeds(by_seed))
+        error = intervals.standard_error((a[0] - b[0])[1:])
+        if not self._folds:
+            error = np.fmax(error, intervals.standard_error(by_seed) / np.sqrt(len(by_seed)))
+        return change, intervals.Z * float(np.nan_to_num(error))
 
     def within_noise(self, candidates: Sequence[Candidate]) -> list[Candidate]:
         """The best candidate, and those whose difference from it lies within its interval."""

@@ -16,6 +16,7 @@ METHODS = {  # simplest first, which is how ties are broken
     "parametric": "cross_learning.ParametricCrossLearning",
     "functional": "cross_learning.FunctionalCrossLearning",
 }
+SMALL_VALIDATION = 1000  # with fewer validation samples, an accuracy is uncertain by several points
 _GRID_SHARES = (0.02, 0.06, 0.2, 0.6)
 
 

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from cross_learning.sweep.plan import EXTREMES, Candidate
+from cross_learning.sweep.plan import EXTREMES, SMALL_VALIDATION, Candidate
 
 if TYPE_CHECKING:
     from cross_learning.sweep.selection import Outcome
@@ -46,7 +46,9 @@ def _reasons(outcome: "Outcome", selected: Candidate) -> tuple[str, list[str]]:
         choice = f"{selected}, the simplest of {len(tied) + 1} methods that are within noise of each other {where}"
         lines.append(f"The other{'s are' if tied[1:] else ' is'} {_listed(tied)}.")
     elif level:
-        choice = f"{selected}. Its {outcome.metric} {where} is within noise of {_listed(level)}, but its loss is lower"
+        choice = f"{selected}, with the lowest loss of {len(level) + 1} methods that are within noise {where}"
+    if behind := [method for method in level if method not in tied]:
+        lines.append(f"Within noise in {outcome.metric}, but with a higher loss: {_listed(behind)}.")
     if (rival := held_out.best([c for c in outcome.complete if c.method != selected.method])) is not None:
         change, half_width = held_out.difference(selected, rival)
         if outcome.store.format > 1:
@@ -55,7 +57,7 @@ def _reasons(outcome: "Outcome", selected: Candidate) -> tuple[str, list[str]]:
             lines.append(f"Its lead over {rival} on validation is within noise.")
     if selected.method in EXTREMES and not (level or outcome.unfinished("missing") or outcome.unfinished("failed")):
         lines.append(f"The best choice is an extreme: train {_ADVICE[selected.method]}.")
-    if level and not outcome.plan.folds:
+    if level and not outcome.plan.folds and outcome.store.data["counts"]["val"] < SMALL_VALIDATION:
         lines.append(f"This rests on {outcome.store.data['counts']['val']} validation samples. --folds 5 uses more.")
     return choice, lines
 
