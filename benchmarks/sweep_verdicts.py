@@ -1,8 +1,8 @@
 """Does the sweep's recommendation have a lower test loss than release 0.1.0's? See docs/sweeps.md.
 
-Each set is split anew for each split seed, and swept with the default options. Both rules choose among the same runs:
-the earlier one takes the best mean validation score over the seeds. A choice's test loss is its mean over the seeds.
-It is a series of sweeps, so it continues where it stopped.
+Each set is split anew for each split seed, and swept with the default methods, seeds and folds. Both rules choose
+among the same runs: the earlier one takes the best mean validation score over the seeds. A choice's test loss is its
+mean over the seeds. It is a series of sweeps, so it continues where it stopped.
 """
 
 import argparse
@@ -18,8 +18,10 @@ from cross_learning.sweep.selection import Outcome
 from cross_learning.sweep.store import Store
 
 SETS = ("heart", "radon", "landmine")
-MOST_ROWS = 2000  # a larger set is cut to this many, by another draw in each split
+MOST_ROWS = 1000  # a larger set is cut to this many, by another draw in each split
 UNLOGGED = ["--trainer.logger", "false", "--trainer.check_val_every_n_epoch", "1000"]  # which changes no result
+QUICKER = ["--data.batch_size", "256", "--model.lr", "0.01", "--model.task_networks", "stacked"]  # fewer, larger steps
+QUICKER += ["--method_options", "{agnostic: {task_networks: stacked}}"]
 
 
 def sweep(data: Path, work: Path, name: str, split: int, extra: list[str]) -> Path:
@@ -30,7 +32,18 @@ def sweep(data: Path, work: Path, name: str, split: int, extra: list[str]) -> Pa
     table = ["--data.root", str(folder / "table.csv"), "--data.domain", "task", "--data.target", "target"]
     with (folder / "log.txt").open("a", encoding="utf-8") as log, contextlib.redirect_stdout(log):
         command(
-            ["sweep", *table, "--data.split_seed", str(split), "--refit", "--output", str(folder), *UNLOGGED, *extra]
+            [
+                "sweep",
+                *table,
+                "--data.split_seed",
+                str(split),
+                "--refit",
+                "--output",
+                str(folder),
+                *UNLOGGED,
+                *QUICKER,
+                *extra,
+            ]
         )
     return folder
 

@@ -99,10 +99,9 @@ def boosted_trees(train: Rows, test: Rows, spec: dict[str, Any]) -> np.ndarray:
         new_sites, options["categorical_features"] = domain_means(train, test, spec), None
         sites = np.zeros((len(sites), new_sites.shape[1]))
         for rest, held in KFold(5, shuffle=True, random_state=0).split(sites):  # so that no row sees its own target
+            others, own = ({key: train[key][rows] for key in ("domains", "targets")} for rows in (rest, held))
             with np.errstate(invalid="ignore"):
-                sites[held] = domain_means(
-                    *({k: train[k][i] for k in ("domains", "targets")} for i in (rest, held)), spec
-                )
+                sites[held] = domain_means(others, own, spec)
         sites = np.where(np.isnan(sites), np.nanmean(sites, 0), sites)
     if spec.get("classes") and np.bincount(train["targets"]).min() < 2:  # too few for a stratified stopping set
         options["early_stopping"] = False
@@ -112,7 +111,8 @@ def boosted_trees(train: Rows, test: Rows, spec: dict[str, Any]) -> np.ndarray:
 
 def _models(spec: dict[str, Any]) -> dict[str, Callable[[Rows, Rows, dict[str, Any]], np.ndarray]]:
     kind = "commonest class" if spec.get("classes") else "frequencies" if spec.get("labels") else "mean"
-    models, shape = {f"each domain's {kind}": domain_means}, spec["input_shape"]
+    models: dict[str, Any] = {f"each domain's {kind}": domain_means}
+    shape = spec["input_shape"]
     if isinstance(shape, list) and len(shape) == 1 and shape[0] * sum(spec["counts"]) <= _MOST_CELLS:
         models["linear model"] = linear_model
         if len(spec.get("classes") or spec.get("labels") or ()) <= _MOST_TREE_OUTPUTS:

@@ -109,9 +109,8 @@ def _draw_gains(panel: Axes, outcome: Outcome, gains: np.ndarray, sizes: np.ndar
         )
     _name(panel, sizes, gains, [outcome.spec["domains"][i] for i in kept], np.abs(gains) * np.sqrt(sizes))
     panel.set_ylabel(f"gain in test {outcome.scorer.name}{' (points)' * (outcome.unit > 1)}")
-    panel.set_title(
-        f"{shortened(method)} against consensus:\nof {len(gains):,}, {(gains > 0).sum():,} gain and {(gains < 0).sum():,} lose"
-    )
+    counted = f"of {len(gains):,}, {(gains > 0).sum():,} gain and {(gains < 0).sum():,} lose"
+    panel.set_title(f"{shortened(method)} against consensus:\n{counted}")
 
 
 @styled

@@ -170,7 +170,7 @@ class Runner:
         else:
             shutil.rmtree(checkpoint.parent, ignore_errors=True)
         model.to(trainer.strategy.root_device)
-        scores, rows = dict(model.history[-1]), {}
+        scores, rows = dict(model.history[-1]), Rows()
         loaders = {"val": data.test_dataloader()} if is_fold else {"val": data.val_dataloader()}  # see `use_fold`
         for stage, loader in (loaders if is_fold else loaders | {"test": data.test_dataloader()}).items():
             own_scores, own_rows = _score(model, data, loader, stage)

@@ -15,7 +15,7 @@ import torch
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.loggers import Logger
 
-from cross_learning.core.factories import arguments_of, import_path, instantiate
+from cross_learning.core.factories import arguments_of, import_path, resolve
 from cross_learning.core.methods.base import Epoch
 from cross_learning.errors import UsageError
 from cross_learning.files import replacing
@@ -35,7 +35,8 @@ def shared_file(store: Store, candidate: Candidate, trial: Trial) -> Path | None
     options, watched = section["init_args"], store.settings["trainer"].get("callbacks")  # which may act on any epoch
     if section["class_path"] not in _SHARING or watched or options.get("start_from"):
         return None
-    if not (share := instantiate(section).method.warm_start):
+    share = options.get("warm_start", arguments_of(resolve(section["class_path"], "model", {}))["warm_start"].default)
+    if not share or options.get("epsilon") == "auto":
         return None
     common = {name: value for name, value in options.items() if name in arguments_of(DomainModule)}
     digest = hashlib.sha256(json.dumps([common, share], sort_keys=True).encode()).hexdigest()[:12]
@@ -61,7 +62,7 @@ class WarmStart(Callback):
             self._stored = None
         self._to_store = self._stored is None
 
-    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: Any) -> None:
         if not pl_module.pooled:  # the share comes to less than an epoch
             self._to_store = False
             self._release()

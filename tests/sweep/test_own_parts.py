@@ -13,7 +13,7 @@ from cross_learning.core.metrics import R2, Auroc
 from cross_learning.sweep.intervals import paired_difference
 from tests.helpers import QUICK, read_rows, write_table
 
-SWEEP = f"sweep {QUICK} --seeds 1 --data.root t.csv --data.domain site --data.val_fraction 0.25"
+SWEEP = f"sweep {QUICK} --seeds 1 --folds 0 --data.root t.csv --data.domain site --data.val_fraction 0.25"
 PRICE = f"{SWEEP} --data.target price --data.ignore [grade]"
 NOISY = f"{SWEEP} --data.root noisy.csv --data.target"
 OWN = "tests.own_parts"

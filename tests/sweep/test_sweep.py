@@ -61,14 +61,15 @@ def test_a_sweep_derives_its_grid_recommends_and_keeps_one_checkpoint(tree, cli)
 @pytest.mark.slow
 def test_selection_follows_validation_and_never_test(tree, cli):
     cli(f"{SMALL} --methods functional --epsilons [0.01,0.1]")
-    rewrite("*", val=0.1, test=0.9)
-    rewrite("functional_eps0.1_*", val=0.2, test=0.0)
+    rewrite("*", val=0.0, test=0.9)
+    rewrite("functional_eps0.1_*", val=0.8, test=0.0)
     cli("sweep --report")
     assert (summary()["selected"]["epsilon"], summary()["selected"]["test_accuracy_mean"]) == (0.1, 0)
-    rewrite("agnostic*", val=0.3)
+    Path("sweep/sweep.json").write_text(json.dumps(json.loads(Path("sweep/sweep.json").read_text()) | {"format": 1}))
+    rewrite("agnostic*", val=0.9)
     out = cli("sweep --report").out
     assert "is an extreme" in out and "within noise" in out
-    rewrite("agnostic*seed1", val=0.19)
+    rewrite("agnostic*seed1", val=0.79)
     out = cli("sweep --report").out
     assert "lead over functional (epsilon 0.1, lr 0.001) on validation is within noise" in out and "extreme" not in out
     headings = Path("sweep/results.csv").read_text().splitlines()[0].split(",")
@@ -111,7 +112,8 @@ def test_the_report_is_self_contained_and_names_stay_text(tmp_path, cli):
     assert "<img src=x" not in page and "<b>" not in page and "&lt;img src=x" in page and "http" not in page
     assert "&lt;i&gt;stray" in page
     drawings = [ElementTree.fromstring(base64.b64decode(data)) for data in re.findall(r'base64,([^"]+)"', page)]
-    assert len(drawings) == 2 and set(names) <= {text.strip() for text in drawings[1].itertext()}
+    assert len(drawings) == 4 and set(names) <= {text.strip() for text in drawings[-1].itertext()}
+    assert names[1] in drawings[2].itertext()
 
 
 @pytest.mark.slow
@@ -128,8 +130,11 @@ def test_the_papers_comparison_plots_test_and_recommends_nothing(tmp_path, cli):
 def test_in_regression_the_lowest_error_is_selected(cli):
     write_table(Path("t.csv"))
     data = "--data.root t.csv --data.domain site --data.target price --data.ignore [grade]"
-    cli(f"sweep {QUICK} {data} --seeds 1 --methods functional --epsilons [0.1] --lrs [0.00001,0.03]")
-    assert summary()["selected"]["val_rmse_mean"] == min(float(row["val/rmse_mean"]) for row in results())
+    cli(f"sweep {QUICK} {data} --seeds 1 --folds 0 --methods functional --epsilons [0.1] --lrs [0.00001,0.03]")
+    for method, chosen in summary()["methods"].items():
+        assert chosen["val_rmse_mean"] == min(
+            float(row["val/rmse_mean"]) for row in results() if row["method"] == method
+        )
     assert summary()["selected"]["lr"] == 0.03
 
 
