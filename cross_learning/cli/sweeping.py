@@ -145,7 +145,7 @@ def _describe(plan: Plan, data: Any, settings: Settings) -> tuple[Settings, Sett
         "the data's fingerprint": hashlib.sha256(b"".join(i.numpy().tobytes() for i in ids.values())).hexdigest()[:12],
     }
     return shared, {
-        "spec": {key: data.spec[key] for key in ("domains", "classes")},
+        "spec": {key: data.spec.get(key) for key in ("domains", "classes", "labels")},
         "metric": model.metric,
         "scorer": to_builtins(model.selection_metric),
         "notes": describe_problems(data.summary()["problems"]),

@@ -50,7 +50,7 @@ def funnel(rows: Rows, spec: dict[str, Any]) -> Funnel:
         shares = 100 * np.bincount(domains, targets, len(sizes)) / sizes
         return Funnel(f"share of class {shortened(classes[1])} (%)", shares, low, high)
     several = targets.reshape(len(targets), -1).astype(float)
-    values = np.nansum(several, 1) if spec.get("labels") else several[:, 0]
+    values = np.nansum(several, 1) if spec.get("labels") else np.nan_to_num(several[:, 0])
     label = (
         "labels per sample"
         if spec.get("labels")

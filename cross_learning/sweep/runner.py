@@ -157,12 +157,13 @@ class Runner:
         offset = trial.index if isinstance(trial, Fold) else trial if isinstance(trial, int) else 0
         section = self._store.plan.model(candidate)
         data = self.data_for(trial, validate=is_fold and instantiate(section).method.selects_epoch)
-        seed_everything(int(settings["seed_everything"]) + offset, verbose=False)
-        model = instantiate(section)
         callbacks = [StoreTrainerSettings(settings), RunCheckpoints(run_dir=folder, every_epoch=False)]
         trainer = self._make_trainer(callbacks + ([warm_start] if warm_start else []), [run_logger(folder)])
         if warm_start is not None:
-            warm_start.hand_over(model, checkpoint, trainer.loggers)
+            warm_start.hand_over(section, checkpoint, trainer.loggers)
+            gc.collect()  # the networks that it has built
+        seed_everything(int(settings["seed_everything"]) + offset, verbose=False)
+        model = instantiate(section)
         resumed = checkpoint if self._store.has_checkpoint(candidate, trial) else None
         trainer.fit(model, datamodule=data, ckpt_path=resumed, weights_only=True)
         if trial in (0, REFIT):

@@ -19,7 +19,8 @@ def sentences(outcome: "Outcome") -> list[str]:
             f"There is no validation split, so nothing is recommended. All scores are from the last epoch.{failures}"
         ]
     if outcome.selected is None and outcome.complete:
-        return [f"{outcome.metric} is undefined on the validation samples. Raise their number, or change the metric."]
+        remedy = "Raise their number, or change the metric."
+        return [f"{outcome.metric} is undefined on the validation samples. {remedy}{failures}"]
     if outcome.selected is None:
         return [f"No candidate has finished all its runs, so nothing is recommended yet.{failures}"]
     choice, reasons = _reasons(outcome, outcome.selected)

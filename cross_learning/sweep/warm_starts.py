@@ -15,7 +15,7 @@ import torch
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.loggers import Logger
 
-from cross_learning.core.factories import arguments_of, import_path, resolve
+from cross_learning.core.factories import arguments_of, import_path, instantiate, resolve
 from cross_learning.core.methods.base import Epoch
 from cross_learning.errors import UsageError
 from cross_learning.files import replacing
@@ -78,11 +78,12 @@ class WarmStart(Callback):
             self._to_store = False
             self._release()
 
-    def hand_over(self, model: DomainModule, path: Path, loggers: Sequence[Logger]) -> None:
-        """If the warm start is stored, write it as this model's own checkpoint, and log its epochs."""
+    def hand_over(self, section: Mapping[str, Any], path: Path, loggers: Sequence[Logger]) -> None:
+        """If the warm start is stored, write it as the checkpoint of a run of this model, and log its epochs."""
         if (checkpoint := self._stored) is None:
             return
         entry, self._stored = checkpoint[KEY], None
+        model = instantiate(section)  # not the run's own, which must be built as in any resumed run
         model.make_networks(entry["spec"], download=False)
         model.pooled = True
         unread: Any = None  # in a warm start these methods look at nothing
