@@ -145,7 +145,7 @@ class Runner:
             note = f"  failed: {result['error']}"
             if not isinstance(error, OSError):  # after which the run can go on from its checkpoint
                 shutil.rmtree(self._store.checkpoint(candidate, trial).parent, ignore_errors=True)
-        self._data.trainer = None
+        self._data.trainer = self._warm_start = None
         gc.collect()  # a trainer and its module refer to each other, and may hold much of a GPU
         seconds = round(time.monotonic() - started, 1)
         print(f"{candidate} {describe_trial(trial)}  {seconds:g} s{note}\n", end="", flush=True)  # one write a line

@@ -7,9 +7,11 @@ import pytest
 
 from benchmarks import sweep_speed, sweep_verdicts
 from tests.helpers import QUICK, site_frame
+from tests.sweep.helpers import no_figures  # noqa: F401
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("no_figures")
 def test_verdicts(capsys):
     site_frame(60).drop(columns="grade").rename(columns={"site": "task", "price": "target"}).to_csv(
         "t.csv", index=False

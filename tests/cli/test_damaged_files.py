@@ -16,6 +16,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from cross_learning import Consensus, files
 from datamodules import DomainFolderDataModule
 from tests.helpers import IMAGES, assert_same_state, image_tree, read_rows, saved_state
+from tests.sweep.helpers import no_figures  # noqa: F401
 
 pytestmark = pytest.mark.slow
 
@@ -63,6 +64,7 @@ def test_a_runs_files(tree, cli, refused):
     assert seen >= {"last", "best", "config", "metrics", "events"}
 
 
+@pytest.mark.usefixtures("no_figures")
 def test_a_sweeps_files(tree, cli, refused):
     def results():
         return [row | {"seconds": ""} for row in read_rows("sweep/results.csv")]

@@ -19,6 +19,7 @@ from cross_learning.sweep.store import Store
 from cross_learning.training.module import DomainModule
 from datamodules import TableDataModule
 from tests.helpers import QUICK, read_rows, site_frame
+from tests.sweep.helpers import no_figures  # noqa: F401
 from tests.training.cluster.test_devices import four_gpus  # noqa: F401
 
 TABLE = "--data.root t.csv --data.domain site --data.target price --data.ignore [grade]"
@@ -41,6 +42,7 @@ def results(folder):
     return {file.parent.name: json.loads(file.read_text()) | {"seconds": 0} for file in files}
 
 
+@pytest.mark.usefixtures("no_figures")
 def test_a_small_table_is_cross_validated_and_the_winner_refitted(cli, refused):
     out = cli(f"{SWEEP} --refit --model.metric rmse").out
     summary = json.loads(Path("sweep/summary.json").read_text())

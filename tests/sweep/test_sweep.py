@@ -18,6 +18,7 @@ from cross_learning.sweep.runner import Runner
 from cross_learning.sweep.store import Store
 from cross_learning.training.module import DomainModule
 from tests.helpers import IMAGES, QUICK, image_tree, write_table
+from tests.sweep.helpers import no_figures  # noqa: F401
 
 SMALL = f"sweep {IMAGES} --seeds 2 --data.train_per_class 3 --data.val_per_class 2"
 
@@ -59,6 +60,7 @@ def test_a_sweep_derives_its_grid_recommends_and_keeps_one_checkpoint(tree, cli)
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("no_figures")
 def test_selection_follows_validation_and_never_test(tree, cli):
     cli(f"{SMALL} --methods functional --epsilons [0.01,0.1]")
     rewrite("*", val=0.0, test=0.9)
@@ -77,6 +79,7 @@ def test_selection_follows_validation_and_never_test(tree, cli):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("no_figures")
 def test_shards_add_up_to_the_whole_and_must_agree(tree, cli, refused):
     line = f"{SMALL} --methods functional"
     cli(f"{line} --output whole")
@@ -91,6 +94,7 @@ def test_shards_add_up_to_the_whole_and_must_agree(tree, cli, refused):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("no_figures")
 def test_a_failed_run_is_listed_and_tried_again(tree, cli, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(SharedTrunk, "training_step", lambda *args: 1 / 0)
@@ -127,6 +131,7 @@ def test_the_papers_comparison_plots_test_and_recommends_nothing(tmp_path, cli):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("no_figures")
 def test_in_regression_the_lowest_error_is_selected(cli):
     write_table(Path("t.csv"))
     data = "--data.root t.csv --data.domain site --data.target price --data.ignore [grade]"
@@ -150,6 +155,7 @@ def test_the_paired_interval_has_both_sources_of_noise():
     assert half_width[-1] == pytest.approx(np.hypot(over_seeds, 1.96 * stats.sem(differences.mean(0))), rel=0.08)
 
 
+@pytest.mark.usefixtures("no_figures")
 def test_a_run_is_freed_before_the_next_one_starts(tree, cli, monkeypatch):
     gc.collect()
     alive = []
@@ -162,6 +168,7 @@ def test_a_run_is_freed_before_the_next_one_starts(tree, cli, monkeypatch):
     assert len(alive) == 6 and max(alive[1:]) <= alive[0]
 
 
+@pytest.mark.usefixtures("no_figures")
 def test_two_sweeps_in_one_folder_share_the_runs(tree, cli, monkeypatch):
     """The second starts within the first one's first run, and stops where it would wait for that."""
     line, attempt, trained = f"{SMALL} --seeds 1 --methods fine_tuning", Runner._attempt, []
