@@ -30,21 +30,13 @@ def sweep(data: Path, work: Path, name: str, split: int, extra: list[str]) -> Pa
     folder.mkdir(parents=True, exist_ok=True)
     rows.sample(min(len(rows), MOST_ROWS), random_state=split).sort_index().to_csv(folder / "table.csv", index=False)
     table = ["--data.root", str(folder / "table.csv"), "--data.domain", "task", "--data.target", "target"]
+    options = ["--data.split_seed", str(split), "--refit", "--output", str(folder), *UNLOGGED, *QUICKER, *extra]
     with (folder / "log.txt").open("a", encoding="utf-8") as log, contextlib.redirect_stdout(log):
-        command(
-            [
-                "sweep",
-                *table,
-                "--data.split_seed",
-                str(split),
-                "--refit",
-                "--output",
-                str(folder),
-                *UNLOGGED,
-                *QUICKER,
-                *extra,
-            ]
-        )
+        try:
+            command(["sweep", *table, *options])
+        except SystemExit as stop:  # 1 also follows a setting that collapses, which both rules leave out
+            if stop.code != 1:
+                raise
     return folder
 
 
@@ -52,6 +44,8 @@ def losses_of(folder: Path) -> tuple[list[float], list[str]]:
     """The test loss of the earlier choice, of today's, and of today's refitted. Also the two choices' methods."""
     (store := Store(folder)).load()
     outcome = Outcome(store)
+    if outcome.broken or outcome.unfinished("missing") or outcome.refit is None:
+        raise SystemExit(f"The sweep in {folder} is incomplete. See its log.txt.")
     scores = {c: round(outcome.sign * outcome.values(c, f"val/{outcome.metric}").mean(), 9) for c in outcome.complete}
     choices = [max(scores, key=scores.__getitem__), outcome.selected]
     losses = [outcome.values(choice, "test/loss").mean() for choice in choices]
