@@ -18,6 +18,7 @@ from cross_learning.sweep.runner import Runner
 from cross_learning.sweep.store import Store
 from cross_learning.training.module import DomainModule
 from tests.helpers import IMAGES, QUICK, image_tree, write_table
+from tests.sweep.helpers import no_figures  # noqa: F401
 
 SMALL = f"sweep {IMAGES} --seeds 2 --data.train_per_class 3 --data.val_per_class 2"
 
@@ -59,16 +60,18 @@ def test_a_sweep_derives_its_grid_recommends_and_keeps_one_checkpoint(tree, cli)
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("no_figures")
 def test_selection_follows_validation_and_never_test(tree, cli):
     cli(f"{SMALL} --methods functional --epsilons [0.01,0.1]")
-    rewrite("*", val=0.1, test=0.9)
-    rewrite("functional_eps0.1_*", val=0.2, test=0.0)
+    rewrite("*", val=0.0, test=0.9)
+    rewrite("functional_eps0.1_*", val=0.8, test=0.0)
     cli("sweep --report")
     assert (summary()["selected"]["epsilon"], summary()["selected"]["test_accuracy_mean"]) == (0.1, 0)
-    rewrite("agnostic*", val=0.3)
+    Path("sweep/sweep.json").write_text(json.dumps(json.loads(Path("sweep/sweep.json").read_text()) | {"format": 1}))
+    rewrite("agnostic*", val=0.9)
     out = cli("sweep --report").out
     assert "is an extreme" in out and "within noise" in out
-    rewrite("agnostic*seed1", val=0.19)
+    rewrite("agnostic*seed1", val=0.79)
     out = cli("sweep --report").out
     assert "lead over functional (epsilon 0.1, lr 0.001) on validation is within noise" in out and "extreme" not in out
     headings = Path("sweep/results.csv").read_text().splitlines()[0].split(",")
@@ -76,6 +79,7 @@ def test_selection_follows_validation_and_never_test(tree, cli):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("no_figures")
 def test_shards_add_up_to_the_whole_and_must_agree(tree, cli, refused):
     line = f"{SMALL} --methods functional"
     cli(f"{line} --output whole")
@@ -90,6 +94,7 @@ def test_shards_add_up_to_the_whole_and_must_agree(tree, cli, refused):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("no_figures")
 def test_a_failed_run_is_listed_and_tried_again(tree, cli, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(SharedTrunk, "training_step", lambda *args: 1 / 0)
@@ -111,7 +116,8 @@ def test_the_report_is_self_contained_and_names_stay_text(tmp_path, cli):
     assert "<img src=x" not in page and "<b>" not in page and "&lt;img src=x" in page and "http" not in page
     assert "&lt;i&gt;stray" in page
     drawings = [ElementTree.fromstring(base64.b64decode(data)) for data in re.findall(r'base64,([^"]+)"', page)]
-    assert len(drawings) == 2 and set(names) <= {text.strip() for text in drawings[1].itertext()}
+    assert len(drawings) == 4 and set(names) <= {text.strip() for text in drawings[-1].itertext()}
+    assert names[1] in drawings[2].itertext()
 
 
 @pytest.mark.slow
@@ -125,11 +131,15 @@ def test_the_papers_comparison_plots_test_and_recommends_nothing(tmp_path, cli):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("no_figures")
 def test_in_regression_the_lowest_error_is_selected(cli):
     write_table(Path("t.csv"))
     data = "--data.root t.csv --data.domain site --data.target price --data.ignore [grade]"
-    cli(f"sweep {QUICK} {data} --seeds 1 --methods functional --epsilons [0.1] --lrs [0.00001,0.03]")
-    assert summary()["selected"]["val_rmse_mean"] == min(float(row["val/rmse_mean"]) for row in results())
+    cli(f"sweep {QUICK} {data} --seeds 1 --folds 0 --methods functional --epsilons [0.1] --lrs [0.00001,0.03]")
+    for method, chosen in summary()["methods"].items():
+        assert chosen["val_rmse_mean"] == min(
+            float(row["val/rmse_mean"]) for row in results() if row["method"] == method
+        )
     assert summary()["selected"]["lr"] == 0.03
 
 
@@ -145,6 +155,7 @@ def test_the_paired_interval_has_both_sources_of_noise():
     assert half_width[-1] == pytest.approx(np.hypot(over_seeds, 1.96 * stats.sem(differences.mean(0))), rel=0.08)
 
 
+@pytest.mark.usefixtures("no_figures")
 def test_a_run_is_freed_before_the_next_one_starts(tree, cli, monkeypatch):
     gc.collect()
     alive = []
@@ -157,6 +168,7 @@ def test_a_run_is_freed_before_the_next_one_starts(tree, cli, monkeypatch):
     assert len(alive) == 6 and max(alive[1:]) <= alive[0]
 
 
+@pytest.mark.usefixtures("no_figures")
 def test_two_sweeps_in_one_folder_share_the_runs(tree, cli, monkeypatch):
     """The second starts within the first one's first run, and stops where it would wait for that."""
     line, attempt, trained = f"{SMALL} --seeds 1 --methods fine_tuning", Runner._attempt, []
