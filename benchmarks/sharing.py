@@ -29,9 +29,15 @@ def sweep(folder: Path, options: list[str], **more: object) -> Outcome:
     """Run or continue a sweep."""
     more |= {"method_options": {"algorithm_1": ALGORITHM_1}}
     flags = [part for name, value in more.items() for part in (f"--{name}", json.dumps(value))]
-    command(["sweep", *options, *flags, "--output", str(folder), "--trainer.check_val_every_n_epoch", "10"])
+    try:
+        command(["sweep", *options, *flags, "--output", str(folder), "--trainer.check_val_every_n_epoch", "10"])
+    except SystemExit as stop:  # 1 also follows a rate that diverges, which the tuning is there to find
+        if stop.code != 1:
+            raise
     (store := Store(folder)).load()
-    return Outcome(store)
+    if (outcome := Outcome(store)).broken or outcome.unfinished("missing"):
+        raise SystemExit(1)
+    return outcome
 
 
 def cell(name: str, preset: str, given: argparse.Namespace, extra: list[str]) -> Outcome:

@@ -2,7 +2,7 @@
 #   cross-learning fit --config finetune --data.root DIR
 model:
   network: hf/facebook/dinov2-small
-  task_networks: adapters
+  task_networks: {class_path: adapters, init_args: {layers: 6, lr_factor: 30}}  # the last block, and the head
   lr: 0.00002
   clip: 1
 data:

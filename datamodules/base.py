@@ -283,7 +283,11 @@ class SplitDataModule(LightningDataModule, abc.ABC):
         shuffled = self._shuffled_batch_size is not None
         size = self._shuffled_batch_size or self.batch_size
         if not training:
-            size = max(size * _EVALUATION_BATCH_FACTOR, _LEAST_SHUFFLED_EVALUATION_BATCH if shuffled else 1)
+            # Thousands of rows at once are quick as vectors, and as images or texts may not fit in memory.
+            heavy = self._features is None and (self.spec.get("input_kind") == "image" or "text" in self.spec)
+            heavy = heavy and getattr(self._inputs, "embeddings", None) is None
+            least = _LEAST_SHUFFLED_EVALUATION_BATCH if shuffled and not heavy else 1
+            size = max(size * _EVALUATION_BATCH_FACTOR, least)
         sampler = (RowSampler if shuffled else StepSampler)(rows, counts, size, training, **place)
         inputs = self._inputs if self._features is None else self._features
         device = trainer.strategy.root_device if trainer is not None else torch.device("cpu")

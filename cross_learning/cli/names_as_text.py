@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-_LISTS = ("ignore", "categorical", "numeric", "missing", "hold_out")
+_LISTS = ("ignore", "categorical", "numeric", "missing", "hold_out", "text")
 _SINGLE = ("domain", "target", "group", "split", "time", "user_column", "item_column", "rating_column", "time_column")
 _NOTHING = ("null", "~", "")
 _TEXT = "tag:yaml.org,2002:str"

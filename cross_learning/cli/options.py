@@ -157,6 +157,8 @@ class Options(LightningCLI):
         self.subcommand = None
         classes_of("model")  # imports the built-in classes, so that the parser knows them by name
         self._configs, self._typed = _split_arguments(args)
+        if _implied_data(self._configs, self._typed).endswith(".TableDataModule"):  # finetune suits either kind of data
+            self._configs = [read_config("finetune_text") if c == read_config("finetune") else c for c in self._configs]
         for config in self._configs:
             sweep = config.pop("sweep", None) or {}
             config.update(sweep if command == "sweep" else {})

@@ -133,7 +133,7 @@ class TableEstimator(BaseEstimator, abc.ABC):
         frame, y, _ = frames.take_target(frame, y)
         frame = self._as_in_training(frame, named)
         options, spec = dict(self._checkpoint["datamodule_hyper_parameters"]), self.module_.spec
-        options |= {name: None for name in ("split", "group", "time") if name in options} | {"ignore": ()}
+        options |= {name: None for name in ("split", "group", "time", "hold_out") if name in options} | {"ignore": ()}
         needed = {name_key(spec["domain_column"]), *(column["name"] for column in spec["columns"])}
         needed |= set(map(name_key, spec.get("text", ())))
         frame = frame[[heading for heading in frame if name_key(heading) in needed]]

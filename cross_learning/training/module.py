@@ -58,10 +58,10 @@ class DomainModule(DomainNetworks, StoredModule):
         metric: The validation score that selects the best checkpoint and a sweep's runs: a name such as auroc or mae,
             or the import path of a Metric. Add _mean or _worst to take it over the domains. By default accuracy_mean,
             rmse_mean in regression, and log_loss_mean for label sets.
-        network: small_cnn, table, mlp, linear, alexnet, timm/NAME, torchvision/NAME, an import path, a mapping with
-            class_path and init_args, a function of (input_shape, num_outputs), or an nn.Module. By default small_cnn
-            for images and mlp for the rest.
-        backbone: A frozen pretrained network, timm/NAME or torchvision/NAME, on whose features `network` works.
+        network: small_cnn, table, mlp, linear, alexnet, timm/NAME, torchvision/NAME, hf/NAME, an import path, a
+            mapping with class_path and init_args, a function of (input_shape, num_outputs), or an nn.Module. By
+            default small_cnn for images and mlp for the rest.
+        backbone: A frozen timm/NAME, torchvision/NAME or hf/NAME, on whose features `network` works.
         start_from: A checkpoint to take the first weights from. Domains that it lacks start from its central network.
         task_networks: How the domains' networks are held: copies, stacked, heads, adapters (the central network plus
             a few numbers per domain), or an import path. By default copies, which are stacked where that is faster.

@@ -114,3 +114,10 @@ def test_equal_texts_are_noted_and_can_be_kept_together():
     for group in (None, "review"):
         notes = TableDataModule(frame, "shop", "rating", text="review", group=group).notes()
         assert any("have the text of a training row" in note for note in notes) == (group is None)
+
+
+def test_finetune_takes_text_and_scores_it_in_small_batches(encoder, cli):
+    assert "network: hf/intfloat" in cli(f"fit --config finetune {DATA} --data.text review --print_config").out
+    data = TableDataModule("reviews.csv", "shop", "rating", text="review")
+    data.shuffle_rows(2)
+    assert max(len(batch["targets"]) for batch in data.test_dataloader()) <= 8
