@@ -262,6 +262,12 @@ class SplitDataModule(LightningDataModule, abc.ABC):
         """The classes or labels, each domain's counts, and anything odd that was found."""
         return summarize(self._samples, self._stages, self.spec, self.notes())
 
+    def _serves_vectors(self) -> bool:
+        """Thousands of vectors at once are quick, whereas so many images or texts may not fit in memory."""
+        encoded = self._features is not None or getattr(self._inputs, "embeddings", None) is not None
+        shape = self.spec["input_shape"]
+        return encoded or not ("text" in self.spec or isinstance(shape, dict) or len(shape) > 1)
+
     def _loader(self, stage: str, training: bool = False) -> Iterable[Batch]:
         rows, counts = self._members(stage)
         if not len(rows):
@@ -283,10 +289,7 @@ class SplitDataModule(LightningDataModule, abc.ABC):
         shuffled = self._shuffled_batch_size is not None
         size = self._shuffled_batch_size or self.batch_size
         if not training:
-            # Thousands of rows at once are quick as vectors, and as images or texts may not fit in memory.
-            heavy = self._features is None and (self.spec.get("input_kind") == "image" or "text" in self.spec)
-            heavy = heavy and getattr(self._inputs, "embeddings", None) is None
-            least = _LEAST_SHUFFLED_EVALUATION_BATCH if shuffled and not heavy else 1
+            least = _LEAST_SHUFFLED_EVALUATION_BATCH if shuffled and self._serves_vectors() else 1
             size = max(size * _EVALUATION_BATCH_FACTOR, least)
         sampler = (RowSampler if shuffled else StepSampler)(rows, counts, size, training, **place)
         inputs = self._inputs if self._features is None else self._features

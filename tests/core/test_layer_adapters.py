@@ -50,6 +50,17 @@ class InPlace(nn.Module):
         return self.head(self.second(hidden).tanh())
 
 
+class TwoViews(nn.Module):
+    """Runs one encoder twice, as for two text columns."""
+
+    def __init__(self):
+        super().__init__()
+        self.encoder, self.head = nn.Sequential(nn.Dropout(0.3), nn.Linear(96, 5), nn.Tanh()), nn.Linear(10, 3)
+
+    def forward(self, inputs):
+        return self.head(torch.cat([self.encoder(view) for view in inputs.flatten(1).chunk(2, 1)], 1))
+
+
 def made(make, random=True, **options):
     network, inputs = make(), torch.randn(6, 3, 8, 8)
     tasks = LayerAdapters(network, 3, inputs[:2], **options)
@@ -69,6 +80,7 @@ every_case = pytest.mark.parametrize(
         (transformer, "blocks.1"),
         (unusual, "all"),
         (InPlace, 1),
+        (TwoViews, 1),
     ],
 )
 
@@ -200,6 +212,11 @@ class Tied(InPlace):
         return self.head(self.second(self.first(inputs.flatten(1))) @ self.second.weight)
 
 
+class Reordering(InPlace):
+    def forward(self, inputs):
+        return self.head(self.second(self.first(inputs.flatten(1).flip(0))).flip(0))
+
+
 @pytest.mark.parametrize(
     ("make", "options", "reason"),
     [
@@ -209,6 +226,7 @@ class Tied(InPlace):
         (residual, {"rank": 0}, "1 or more"),
         (residual, {"shared": "fixed"}, "trained or frozen"),
         (residual, {"lr_factor": 0}, "positive"),
+        (Reordering, {"layers": "all"}, "mix its rows"),
         (Tied, {"layers": "all"}, "without calling the layer"),
         (lambda: nn.Sequential(nn.Flatten(), nn.Linear(192, 3)), {"layers": "all"}, "no layer to adapt"),
     ],

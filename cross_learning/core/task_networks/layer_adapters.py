@@ -87,13 +87,15 @@ class LayerAdapters(Adapters):
 
     @torch.no_grad()
     def _merges_exactly(self, example: Any) -> bool:
-        """Try a domain with random adapters, in one pass and as a merged network."""
+        """Give the first domain random adapters. Try a row of it beside one of the last, in one pass and merged."""
         (network,), trial = self._central, torch.Generator().manual_seed(0)
         for values in (self.levels, self.slopes, *(cast(Update, update).per_domain for update in self.updates)):
             values[:, 0].normal_(std=0.1, generator=trial)
+        last = self.levels.shape[1] - 1
         with evaluating(network):
-            outputs, central = self.with_central(example, torch.zeros(2, dtype=torch.long))
-        exact = agree(outputs - central, probe(self.network(0), example) - central)
+            outputs, central = self.with_central(example, torch.tensor([0, last]))
+        merged = probe(self.network(0), example)
+        exact = agree(outputs - central, torch.stack([merged[0], central[1] if last else merged[1]]) - central)
         self.start_from(network)
         return exact
 

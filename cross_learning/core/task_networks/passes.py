@@ -181,7 +181,7 @@ class TwoPasses:
         at = network.get_submodule
         carriers: list[_Carrier] = [_Outputs(at(name), name in self._overwritten) for name in self._trunk]
         carriers += [_Statistics(at(name), twin) for name, twin in self._twins.items() if at(name).training]
-        carriers += [_Draws(at(self._first))] if network.training else []
+        carriers += [_Draws(network), _Draws(at(self._first))] if network.training else []
         outputs = []
         for context in (contextlib.nullcontext(), changes):
             with contextlib.ExitStack() as stack, context:

@@ -96,8 +96,8 @@ def update_for(layer: nn.Module, inputs: Tensor, count: int, rank: int) -> Updat
 
     The trial finds the channels' axis, and rules out a layer that does more than its class suggests.
     """
-    outputs, trial = layer(inputs.clone()), torch.randn_like(inputs)
-    for update in _candidates(layer, outputs, count, rank):
+    for update in _candidates(layer, layer(inputs.clone()), count, rank):
+        trial = torch.randn_like(inputs)
         update.per_domain[0, 0].normal_()
         update.merge(merged := copy.deepcopy(layer), 0)
         exact = agree(update(trial, layer(trial.clone()), inputs.new_zeros(1).long()), merged(trial.clone()))
