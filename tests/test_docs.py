@@ -15,6 +15,7 @@ import pytest
 from cross_learning.core.networks import hub
 from tests.encoders import image_model, reviews, text_model
 from tests.helpers import image_tree, write_table
+from tests.sweep.helpers import no_figures  # noqa: F401
 from tests.training.cluster.processes import finish, started
 
 ROOT = Path(__file__).parents[1]
@@ -48,6 +49,7 @@ def shortened(line):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 @pytest.mark.slow
+@pytest.mark.usefixtures("no_figures")
 def test_the_examples_run(page, tmp_path, cli, no_downloads, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     image_tree(tmp_path / "photos")
