@@ -112,7 +112,14 @@ class Classes(Target):
         counts, balanced = totals["count"], self.weights is not None
         chance = (1 / (counts > 0).sum(1) if balanced else counts.max(1) / counts.sum(1)).mean()
         accuracy = (metrics.BalancedAccuracy() if balanced else metrics.Accuracy()).from_sums(totals).mean()
-        return float((accuracy - chance) / max(1 - chance, 1e-9))
+        by_accuracy = float((accuracy - chance) / max(1 - chance, 1e-9))
+        if self.custom_loss:
+            return by_accuracy
+        # A rare class may never be the likeliest, however well it is ranked. Only the loss shows that.
+        mass = counts if self.weights is None else counts * np.array(self.weights.tolist())
+        shares = mass / mass.sum(1, keepdims=True).clip(1e-9)
+        constant = (-(mass * np.log(shares.clip(1e-9))).sum(1) / counts.sum(1)).mean()
+        return max(by_accuracy, float(1 - mean_of(totals, "loss").mean() / max(constant, 1e-9)))
 
 
 class DomainClasses(Classes):

@@ -22,6 +22,7 @@ from cross_learning import (
     UsageError,
 )
 from cross_learning.core.networks.built_in import alexnet, mlp
+from cross_learning.core.targets import Classes
 from cross_learning.core.task_networks import Copies, Stacked, stacked
 from tests.helpers import ALGORITHM_1, datamodule, flat, plain, tensors, trainer
 
@@ -169,6 +170,23 @@ def test_a_run_that_goes_non_finite_stops_and_keeps_its_last_checkpoint():
     with pytest.raises(TrainingError, match=r"NaN or infinity.*dual_lr"):
         trainer(50, callbacks=[RunCheckpoints(run_dir=".")]).fit(model, datamodule(tensors(classes=0), batch_size=6))
     assert flat(cross_learning.load("checkpoints/last.ckpt")).isfinite().all()
+
+
+@pytest.mark.parametrize("class_weights", [None, {"1": 2.0}])
+def test_a_rare_class_that_is_ranked_well_but_never_predicted_is_skill(class_weights):
+    targets = np.array([0] * 90 + [1] * 10)
+    weights = np.where(targets, 2.0 if class_weights else 1.0, 1.0)
+    target = Classes({"classes": ["0", "1"]}, class_weights)
+
+    def skill(rare):
+        losses = target.loss(torch.tensor(np.c_[1 - rare, rare]).log(), torch.tensor(targets)).numpy()
+        rows = {"count": np.ones(100), "correct": (rare > 0.5) == targets, "loss": losses}
+        return target.skill({name: np.bincount(targets, values)[None] for name, values in rows.items()})
+
+    ranking, constant = np.where(targets, 0.4, 0.05), np.full(100, np.average(targets, weights=weights))
+    fit, guess = (metrics.log_loss(targets, rare, sample_weight=weights) for rare in (ranking, constant))
+    assert skill(ranking) == pytest.approx(1 - fit / guess) and skill(ranking) > 0.4
+    assert skill(constant) == pytest.approx(0, abs=1e-6)
 
 
 def test_a_collapse_is_reported_and_the_last_good_checkpoint_survives(cli):
