@@ -1,4 +1,4 @@
-"""The split, the loaders and the description that all domain data shares."""
+"""The split and the description that all domain data shares."""
 
 import abc
 import copy
@@ -13,22 +13,20 @@ import torch
 from lightning.pytorch import LightningDataModule
 from lightning.pytorch.utilities import move_data_to_device
 from lightning_utilities import apply_to_collection
-from torch.utils.data import DataLoader
 
 from datamodules.adoption import in_model_terms
-from datamodules.batches import Batch, Batches, unchanged
+from datamodules.batches import Batch
 from datamodules.errors import DataError, at_least
 from datamodules.folds import fold_stages
 from datamodules.held_out import HeldOut, Part
+from datamodules.loaders import Loaders, place_in_run
 from datamodules.samples import STAGES, Samples
 from datamodules.sampling import RowSampler, StepSampler
 from datamodules.split import TRAIN, VAL, split, units_of
 from datamodules.summary import summarize
-from datamodules.workers import outlive_stop_signals, worker_context
 
 _EVALUATION_BATCH_FACTOR = 4
 _LEAST_SHUFFLED_EVALUATION_BATCH = 2048
-_DEVICE_MEMORY_SHARE = 0.25
 
 
 class SplitDataModule(LightningDataModule, abc.ABC):
@@ -77,7 +75,7 @@ class SplitDataModule(LightningDataModule, abc.ABC):
         self._shuffled_batch_size: int | None = None
         self._model_spec: dict[str, Any] | None = None
         self._features: Any = None
-        self._resident: tuple[Any, torch.Tensor] | None = None
+        self._loaders = Loaders()
 
     def _absolute(self, option: str, path: str | Path | None) -> Path | None:
         """Resolve a path option, and store it so, since a checkpoint may be used from another directory."""
@@ -201,7 +199,7 @@ class SplitDataModule(LightningDataModule, abc.ABC):
         self._held_out.check(self._source, asked_for=True)
         other = copy.copy(self)
         other._held_out, other.trainer = dataclasses.replace(self._held_out, part=part), None
-        other._model_spec = other._fold = None
+        other._model_spec, other._fold, other._loaders = None, None, Loaders()
         other._forget("spec", "_samples", "_stages", "_order")
         return other
 
@@ -277,51 +275,16 @@ class SplitDataModule(LightningDataModule, abc.ABC):
                 raise DataError(f"There are no {stage} samples after use_all_for({self._only_stage!r}). Leave it out.")
             remedy = "Raise test_fraction, or add data" if stage == "test" else "Mark some samples as train"
             raise DataError(f"There are no {stage} samples. {remedy}.")
-        trainer = self.trainer
-        place: dict[str, Any] = {}
-        if trainer is not None:
-            place = {"rank": trainer.global_rank, "ranks": trainer.world_size}
-            if training:
-                module = trainer.lightning_module
-                place["seed"] = getattr(module, "seed", 0)
-                fresh = (trainer.current_epoch, 0)
-                place["start"] = getattr(module, "position", fresh) if trainer.ckpt_path else fresh
         shuffled = self._shuffled_batch_size is not None
         size = self._shuffled_batch_size or self.batch_size
         if not training:
             least = _LEAST_SHUFFLED_EVALUATION_BATCH if shuffled and self._serves_vectors() else 1
             size = max(size * _EVALUATION_BATCH_FACTOR, least)
+        place = place_in_run(self.trainer, training)
         sampler = (RowSampler if shuffled else StepSampler)(rows, counts, size, training, **place)
         inputs = self._inputs if self._features is None else self._features
-        device = trainer.strategy.root_device if trainer is not None else torch.device("cpu")
-        resident = self._keep_on_device(inputs, device)
-        batches, pin = Batches(self._samples, None if resident else inputs, sampler), device.type == "cuda"
-        prefetch = pin and hasattr(inputs, "nbytes")  # one worker keeps a GPU fed from our own arrays
-        workers = 0 if resident else max(self.num_workers, prefetch)
-        if not (workers or pin):
-            return batches
-        return DataLoader(
-            batches,
-            batch_size=None,
-            sampler=sampler,
-            collate_fn=unchanged,
-            num_workers=workers,
-            worker_init_fn=outlive_stop_signals,
-            multiprocessing_context=worker_context() if workers else None,
-            pin_memory=pin,
-            generator=torch.Generator(),  # or starting the workers would draw from the training stream
-        )
-
-    @staticmethod
-    def _room_on(device: torch.device) -> float:
-        return torch.cuda.mem_get_info(device)[0] * _DEVICE_MEMORY_SHARE if device.type == "cuda" else 0
-
-    def _keep_on_device(self, inputs: Any, device: torch.device) -> bool:
-        """Move the inputs to the device if they fit, once."""
-        if self._resident is None or self._resident[0] is not inputs or self._resident[1].device != device:
-            fits = getattr(inputs, "nbytes", np.inf) <= self._room_on(device)
-            self._resident = (inputs, torch.tensor(inputs[:], device=device)) if fits else None
-        return self._resident is not None
+        device = self.trainer.strategy.root_device if self.trainer is not None else torch.device("cpu")
+        return self._loaders.make(self._samples, inputs, sampler, device, self.num_workers)
 
     def train_dataloader(self) -> Iterable[Batch]:
         return self._loader("train", training=True)
@@ -346,8 +309,8 @@ class SplitDataModule(LightningDataModule, abc.ABC):
         return batch | move_data_to_device(moved, device)
 
     def on_after_batch_transfer(self, batch: Batch, dataloader_idx: int) -> Batch:
-        if "inputs" not in batch and self._resident is not None:
-            batch["inputs"] = self._resident[1][batch["indices"]]
+        if "inputs" not in batch and self._loaders.on_device is not None:
+            batch["inputs"] = self._loaders.on_device[batch["indices"]]
         batch["encoded"] = self._features is not None
         if not batch["encoded"]:
             batch["inputs"] = self._finish(batch["inputs"], batch["seed"])

@@ -199,7 +199,7 @@ def test_only_training_batches_are_augmented(tree):
 
 def test_inputs_kept_on_the_device_give_the_same_batches(tree, monkeypatch):
     streamed = served(tree, augment=True)
-    monkeypatch.setattr(DomainFolderDataModule, "_room_on", staticmethod(lambda device: 1e9))
+    monkeypatch.setattr("datamodules.loaders.room_on", lambda device: 1e9)
     assert "inputs" not in next(iter(DomainFolderDataModule(tree).train_dataloader()))
     assert served(tree, augment=True) == streamed
 

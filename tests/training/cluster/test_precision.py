@@ -93,7 +93,7 @@ def test_a_gpu_agrees_with_the_cpu(kind, precision):
 def test_streamed_and_resident_images_train_alike_on_a_gpu(tree, monkeypatch):
     results = []
     for room in (0, 1e9):
-        monkeypatch.setattr(DomainFolderDataModule, "_room_on", staticmethod(lambda device, room=room: room))
+        monkeypatch.setattr("datamodules.loaders.room_on", lambda device, room=room: room)
         torch.manual_seed(0)
         model = FunctionalCrossLearning(network="mlp")
         trainer(2, accelerator="cuda").fit(model, DomainFolderDataModule(tree, image_size=8, augment=True))
