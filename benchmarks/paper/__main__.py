@@ -20,12 +20,12 @@ def main(args: list[str] | None = None) -> None:
     parser.add_argument("--jobs", type=int, default=1, help="runs at a time, on one GPU or one core each")
     parser.add_argument("--network", help="in place of the paper's AlexNet")
     parser.add_argument("--image_size", type=int, help="in place of the paper's 224")
-    parser.add_argument("--most_epochs", type=int, help="stop every run after so many")
+    parser.add_argument("--epochs", type=int, help="for every run, in place of its own number")
     options = parser.parse_args(args)
     options.work.mkdir(parents=True, exist_ok=True)
     model = {"network": options.network} if options.network else {}
     data = {"image_size": options.image_size} if options.image_size else {}
-    runner = Runner(options.data, options.work / "results.jsonl", options.jobs, model, data, options.most_epochs)
+    runner = Runner(options.data, options.work / "results.jsonl", options.jobs, model, data, options.epochs)
     if options.choices:
         print("Chosen:", settle(runner))
     else:

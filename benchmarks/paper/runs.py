@@ -88,7 +88,7 @@ class Runner:
     jobs: int
     options: dict[str, Any]
     data: dict[str, Any]
-    most_epochs: int | None
+    epochs: int | None
 
     def count_domains(self) -> int:
         """It also fills the cache of decoded images, which the runs then share."""
@@ -98,7 +98,7 @@ class Runner:
         """Each run's result, by the same keys."""
         for run in runs.values():
             run.options, run.data = run.options | self.options, run.data | self.data
-            run.epochs = min(run.epochs, self.most_epochs or run.epochs)
+            run.epochs = self.epochs or run.epochs
         lines = self.file.read_text(encoding="utf-8").splitlines() if self.file.exists() else []
         done = [json.loads(line) for line in lines]
         due = {name: run for name, run in runs.items() if not any(old["run"] == asdict(run) for old in done)}

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.slow
 
 def test_the_papers_comparison_resumes_and_stands_beside_the_published_figures(capsys):
     image_tree(Path("home"), ("Art", "Clipart", "Product", "Real World"), count=5)
-    line = "home work --network small_cnn --image_size 8 --most_epochs 2"
+    line = "home work --network small_cnn --image_size 8 --epochs 2"
     paper(line.split())
     assert len(table := rows(capsys)) == 15 and [(row[0], row[-1]) for row in table[1:3]] == [
         ("consensus", "33.97"),
