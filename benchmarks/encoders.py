@@ -14,9 +14,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from lightning.pytorch import Trainer, seed_everything
+from lightning.pytorch import seed_everything
 
 from benchmarks.sharing import SAMPLES, TUNING_DRAW
+from benchmarks.speed_timing import new_trainer
 from cross_learning import Agnostic, Consensus, CrossLearning, FunctionalCrossLearning
 from cross_learning.sweep.intervals import over_seeds
 from datamodules import DomainFolderDataModule, TableDataModule
@@ -27,7 +28,6 @@ EPSILONS, TUNING_EPSILON = [0.003, 0.01, 0.03, 0.1], 0.03
 TEXT_EPOCHS, TEXT_BATCH, IMAGE_EPOCHS = 10, 512, 30
 LINEAR = {"pooled": Consensus, "separate": Agnostic, "functional": FunctionalCrossLearning}
 AUTO = {"auto, pooled": 0.0, "auto, separate": np.inf, "auto": None}  # its epsilon; these set their own rate
-QUIET = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
 
 
 def reviews(data: Path) -> pd.DataFrame:
@@ -52,7 +52,7 @@ def run(work: Path, data: Any, method: str, seed: int, epochs: int, **options: A
             model = CrossLearning({"class_path": "auto", "init_args": {"epsilon": AUTO[method]}}, **options)
         else:
             model = LINEAR[method](network="linear", **options)
-        trainer = Trainer(max_epochs=epochs, check_val_every_n_epoch=epochs, num_sanity_val_steps=0, devices=1, **QUIET)
+        trainer = new_trainer(epochs, check_val_every_n_epoch=epochs, num_sanity_val_steps=0)
         trainer.fit(model, datamodule=data)
         found = {"val": trainer.validate(model, datamodule=data, verbose=False)[0]["val/accuracy_mean"]}
         if len(data.sample_ids("test")):

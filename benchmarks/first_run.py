@@ -15,9 +15,10 @@ from typing import Any
 
 import numpy as np
 import yaml
-from lightning.pytorch import Trainer, seed_everything
+from lightning.pytorch import seed_everything
 from scipy import stats
 
+from benchmarks.speed_timing import new_trainer
 from cross_learning import FineTuning, FunctionalCrossLearning
 from cross_learning.presets import presets
 from datamodules import RotatedDigitsDataModule
@@ -34,8 +35,7 @@ def run(seed: int, data: dict[str, Any], stage: str, epochs: int, **options: Any
     """The accuracy in percent, whether all multipliers end above 0, and the largest distance over epsilon."""
     seed_everything(seed, verbose=False)
     model = (FunctionalCrossLearning if "epsilon" in options else FineTuning)(**{"network": "linear"} | options)
-    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
-    trainer = Trainer(max_epochs=epochs, accelerator="cpu", check_val_every_n_epoch=epochs, **quiet)
+    trainer = new_trainer(epochs, accelerator="cpu", check_val_every_n_epoch=epochs)
     trainer.fit(model, digits := RotatedDigitsDataModule(**data, split_seed=seed))
     (scores,) = (trainer.test if stage == "test" else trainer.validate)(model, digits, verbose=False)
     accuracy = 100 * scores[f"{stage}/accuracy_mean"]

@@ -14,6 +14,7 @@ import torch
 from lightning.pytorch import Trainer
 from torch.utils.data import TensorDataset
 
+from benchmarks.speed_timing import new_trainer
 from cross_learning import CrossLearning
 from cross_learning.training import footprint
 from cross_learning.training.callbacks import save_checkpoint
@@ -42,11 +43,7 @@ def measure(case: str, network: str, domains: int, size: int) -> list[float]:
 
     def fit(network: str, domains: int) -> tuple[CrossLearning, Trainer]:
         sets = {f"d{t}": TensorDataset(torch.rand(4, 3, size, size), torch.arange(4) % 2) for t in range(domains)}
-        quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
-        model, trainer = (
-            CrossLearning(network=network, **CASES[case]),
-            Trainer(max_epochs=2, accelerator="cpu", **quiet),
-        )
+        model, trainer = CrossLearning(network=network, **CASES[case]), new_trainer(2, accelerator="cpu")
         trainer.fit(model, DomainDataModule(sets, test_fraction=0, val_fraction=0))
         return model, trainer
 
