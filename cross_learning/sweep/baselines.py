@@ -113,7 +113,8 @@ def _models(spec: dict[str, Any]) -> dict[str, Callable[[Rows, Rows, dict[str, A
     kind = "commonest class" if spec.get("classes") else "frequencies" if spec.get("labels") else "mean"
     models: dict[str, Any] = {f"each domain's {kind}": domain_means}
     shape = spec["input_shape"]
-    if isinstance(shape, list) and len(shape) == 1 and shape[0] * sum(spec["counts"]) <= _MOST_CELLS:
+    vectors = isinstance(shape, list) and len(shape) == 1 and "text" not in spec
+    if vectors and shape[0] * sum(spec["counts"]) <= _MOST_CELLS:
         models["linear model"] = linear_model
         if len(spec.get("classes") or spec.get("labels") or ()) <= _MOST_TREE_OUTPUTS:
             models["boosted trees"] = boosted_trees

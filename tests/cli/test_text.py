@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -16,6 +17,7 @@ from datamodules.tables import embeddings
 from datamodules.tables.table import Distinct
 from tests.encoders import reviews, text_model
 from tests.helpers import trainer
+from tests.sweep.helpers import no_figures  # noqa: F401
 
 DATA = "--data.root reviews.csv --data.domain shop --data.target rating"
 CHECKPOINT = "runs/version_0/checkpoints/last.ckpt"
@@ -121,3 +123,12 @@ def test_finetune_takes_text_and_scores_it_in_small_batches(encoder, cli):
     data = TableDataModule("reviews.csv", "shop", "rating", text="review")
     data.shuffle_rows(2)
     assert max(len(batch["targets"]) for batch in data.test_dataloader()) <= 8
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("no_figures")
+@pytest.mark.parametrize("role", ["--model.backbone", "--config finetune_text --model.network"])
+def test_a_sweep_on_text_has_the_baseline_that_needs_no_features(role, encoder, cli):
+    sweep = "sweep --methods consensus --seeds 2 --folds 0 --trainer.max_epochs 1"
+    assert "left out" not in cli(f"{sweep} {role} {encoder} {DATA} --data.text review").out
+    assert list(json.loads(Path("sweep/summary.json").read_text())["baselines"]) == ["each domain's commonest class"]
