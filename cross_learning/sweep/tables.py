@@ -33,7 +33,7 @@ class ByDomain:
     """Which of a row's cells hold its best score, as it is printed."""
 
     def latex(self) -> str:
-        """The same for the package booktabs, with the best scores in bold."""
+        """The same with the best scores in bold. Its headings are turned, or it would be twice as wide as a page."""
         kind = "longtable" if len(self.rows) > _LONG else "tabular"
 
         def line(cells: list[str], bold: list[bool]) -> str:
@@ -41,17 +41,20 @@ class ByDomain:
             return " & ".join(texts) + r" \\"
 
         body = [line(cells, bold) for cells, bold in zip(self.rows, self.best, strict=True)]
+        first, *others = map(as_latex, self.headings)
         lines = [
-            rf"% \usepackage{{booktabs{',longtable' * (kind == 'longtable')}}}",
+            rf"% \usepackage{{booktabs,graphicx{',longtable' * (kind == 'longtable')}}}",
+            r"\begingroup\small\setlength{\tabcolsep}{3pt}",
             rf"\begin{{{kind}}}{{l{'r' * len(self.headings[1:])}}}",
             r"\toprule",
-            line(self.headings, [False] * len(self.headings)),
+            " & ".join([first, *(rf"\rotatebox{{90}}{{{text}}}" for text in others)]) + r" \\",
             r"\midrule" + r"\endhead" * (kind == "longtable"),
             *body[:-1],
             r"\midrule",
             body[-1],
             r"\bottomrule",
             rf"\end{{{kind}}}",
+            r"\endgroup",
         ]
         return "\n".join(lines) + "\n"
 

@@ -64,5 +64,5 @@ def test_the_band_holds_domains_that_are_alike_and_not_those_that_differ(classes
 def test_names_stay_text_in_latex():
     rows = [["[a] 5% & $x_1$\n\\input{b}--", "1.0"], ["rmse_mean", "2.0"]]
     lines = ByDomain(["domain", "fine_tuning"], rows, [[False, True], [False, False]]).latex().splitlines()
-    assert lines[5] == r"{[}a] 5\% \& \$x\_1\$ \textbackslash{}input\{b\}-{}- & \textbf{1.0} \\"
-    assert lines[3] == r"domain & fine\_tuning \\"
+    assert lines[6] == r"{[}a] 5\% \& \$x\_1\$ \textbackslash{}input\{b\}-{}- & \textbf{1.0} \\"
+    assert lines[4] == r"domain & \rotatebox{90}{fine\_tuning} \\"
