@@ -36,6 +36,7 @@ _PerMethod = list[float] | dict[str, list[float]] | None
 _NOT_COMPARED = ("root", "manifest", "cache_dir", "num_workers", "download", "url")
 _FOLDS = 5
 _MOST_DEFAULT_JOBS = 4  # each has its own networks and data in memory
+_WITHOUT_AUTO = "Note: this leaves out auto, the model that fit trains on a table. --config tables compares it too."
 
 
 def _add_sweep_options(parser: LightningArgumentParser) -> None:
@@ -193,7 +194,8 @@ def _run(options: Options, args: Sequence[str], store: Store, helper: jobs.Job |
             used = (str(_trainers(options, shard, i, job.count)().strategy.root_device) for i in range(job.count))
             warnings = "".join(f"\n{line}" for line in devices.splitlines()[1:])
             devices = f"Devices: {', '.join(dict.fromkeys(used))}, {job.count} jobs.{warnings}"
-        print(devices, *about_data["notes"], sep="\n", flush=True)
+        lacks_auto = data.spec.get("input_kind") == "table" and "text" not in data.spec and "auto" not in plan.models
+        print(devices, *about_data["notes"], *[_WITHOUT_AUTO] * lacks_auto, sep="\n", flush=True)
     with store.lock():
         store.join(plan, shared, about_data, folds_given=settings["folds"] is not None)
     with jobs.helped(job, args):

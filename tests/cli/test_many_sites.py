@@ -12,6 +12,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import cross_learning
 from tests.helpers import IMAGES, image_tree
+from tests.sweep.helpers import no_figures  # noqa: F401
 
 FIT = "fit --data.root old.csv --data.domain site --data.target y --trainer.accelerator cpu --name old"
 OLD, NEW = (f"runs/{name}/checkpoints/last.ckpt" for name in ("old", "new"))
@@ -214,9 +215,13 @@ def test_a_table_too_small_to_validate_on_still_fits(cli):
     assert len(predicted(cli, OLD, "old.csv")) == 4
 
 
-def test_a_sweep_compares_auto_with_the_extremes(cli):
-    cli(f"sweep {FIT.removeprefix('fit').removesuffix('--name old')} --trainer.max_epochs 8 --methods auto --seeds 1")
-    assert json.loads(Path("sweep/summary.json").read_text())["selected"]["method"] == "auto"
+@pytest.mark.usefixtures("no_figures")
+def test_a_sweep_compares_auto_with_the_extremes_or_says_how_to(cli):
+    sweep = f"sweep {FIT.removeprefix('fit').removesuffix('--name old')} --trainer.max_epochs 8 --seeds 1 --folds 0"
+    assert "--config tables" in cli(f"{sweep} --methods consensus --output without").out
+    for number, asked in enumerate(("--methods auto", "--methods consensus --config tables")):
+        assert "--config tables" not in cli(f"{sweep} {asked} --output {number}").out
+        assert json.loads(Path(f"{number}/summary.json").read_text())["selected"]["method"] == "auto"
 
 
 @pytest.mark.slow
