@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-import matplotlib as mpl
 import numpy as np
-from matplotlib.figure import Figure
+from matplotlib.figure import Figure, SubFigure
 
 from benchmarks.paper.comparison import Setting, title
 from benchmarks.paper.runs import PRESET, Result
+from cross_learning.sweep.figures import BLUE, styled, svg
 
 PUBLISHED = {"consensus": "33.97", "agnostic": "24.44"}
 _LINES = {
@@ -58,33 +58,39 @@ def report(all_results: dict[Setting, list[Result]], figure: Path) -> None:
     _draw(results, hits, figure)
 
 
-@mpl.rc_context(
-    {"svg.fonttype": "none", "text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
-)
+@styled
 def _draw(results: dict[Setting, list[Result]], hits: dict[Setting, np.ndarray], path: Path) -> None:
-    figure = Figure(figsize=(9, 7), layout="constrained")
+    epsilon = PRESET["model"]["init_args"]["epsilon"]
+    plotted = results.get(("functional", epsilon))
+    figure = Figure(figsize=(9, 7 if plotted else 3.5), layout="constrained")
+    parts = figure.subfigures(2 if plotted else 1, squeeze=False)[:, 0]
+    _figure_2(parts[0], hits)
+    if plotted:
+        _figure_3(parts[1], plotted[0], epsilon)
+    path.write_text(svg(figure), encoding="utf-8")
+
+
+def _figure_2(figure: SubFigure, hits: dict[Setting, np.ndarray]) -> None:
     methods = [name for name in ("functional", "parametric") if any(name == other for other, _ in hits)]
-    upper, lower = figure.subfigures(2)
-    curves, lower = upper.subplots(1, max(len(methods), 1), sharey=True, squeeze=False)[0], lower.subplots(1, 2)
-    for method, panel in zip(methods, curves, strict=False):
+    panels = figure.subplots(1, max(len(methods), 1), sharey=True, squeeze=False)[0]
+    for method, panel in zip(methods, panels, strict=False):
         epsilons = [epsilon for name, epsilon in hits if name == method]
         estimates = np.array([_estimate(hits[method, epsilon]) for epsilon in epsilons])
-        panel.errorbar(epsilons, *estimates.T, color="#0072b2", marker="o", capsize=3)
+        panel.errorbar(epsilons, *estimates.T, color=BLUE, marker="o", capsize=3)
         for name, (colour, style) in _LINES.items():
             if (name, None) in hits:
                 panel.axhline(hits[name, None].mean(), color=colour, linestyle=style, label=name)
         panel.set(title=f"Figure 2: {method}", xlabel="epsilon", ylabel="test accuracy (%)", xscale="log")
         panel.set_xticks(epsilons, [f"{epsilon:g}" for epsilon in epsilons])
         panel.minorticks_off()
-    upper.legend(*curves[0].get_legend_handles_labels(), loc="outside upper center", ncols=4, frameon=False)
-    epsilon = PRESET["model"]["init_args"]["epsilon"]
-    for run in results.get(("functional", epsilon), [])[:1]:
-        for tag, heading, panel in zip(
-            ("multiplier", "distance"), ("Figure 3: multipliers", "Distances"), lower, strict=True
-        ):
-            for name in run["domains"]:
-                panel.plot(range(1, len(run["curves"]) + 1), [e[f"{tag}/{name}"] for e in run["curves"]], label=name)
-            panel.set(title=f"{heading} at epsilon {epsilon:g}", xlabel="epoch", ylabel=tag, ylim=(0, None))
-        lower[1].axhline(epsilon, color="black", linestyle="--")
-        lower[1].legend(frameon=False)
-    figure.savefig(path, metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=4, frameon=False)
+
+
+def _figure_3(figure: SubFigure, run: Result, epsilon: float) -> None:
+    headings, panels = {"multiplier": "Figure 3: multipliers", "distance": "Distances"}, figure.subplots(1, 2)
+    for (tag, heading), panel in zip(headings.items(), panels, strict=True):
+        for name in run["domains"]:
+            panel.plot(range(1, len(run["curves"]) + 1), [e[f"{tag}/{name}"] for e in run["curves"]], label=name)
+        panel.set(title=f"{heading} at epsilon {epsilon:g}", xlabel="epoch", ylabel=tag, ylim=(0, None))
+    panels[1].axhline(epsilon, color="black", linestyle="--")
+    panels[1].legend(frameon=False)
