@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run quick test test-benchmarks lint slurm gpu
+.PHONY: run quick test test-cluster test-benchmarks lint slurm gpu
 
 run: .venv/installed
 	$(BIN)/cross-learning demo
@@ -10,7 +10,10 @@ quick: .venv/installed-dev
 	$(BIN)/pytest -q -n 2 --dist loadgroup -m "not slow"
 
 test: .venv/installed-dev
-	$(BIN)/pytest -q -n 2 --dist loadgroup --ignore tests/benchmarks
+	$(BIN)/pytest -q -n 2 --dist loadgroup --ignore tests/training/cluster --ignore tests/benchmarks
+
+test-cluster: .venv/installed-dev
+	$(BIN)/pytest -q -n 2 --dist loadgroup tests/training/cluster
 
 test-benchmarks: .venv/installed-dev
 	$(BIN)/pytest -q -n 2 tests/benchmarks
