@@ -58,7 +58,7 @@ def main(args: list[str] | None = None) -> None:
     parser.add_argument("data", type=Path, help="holds heart.csv, radon.csv and landmine.csv")
     parser.add_argument("work", type=Path, help="receives the sweeps")
     parser.add_argument("--sets", nargs="+", default=SETS)
-    parser.add_argument("--splits", type=int, default=8)
+    parser.add_argument("--splits", type=int, default=12)
     parser.add_argument("--only_train", action="store_true", help="print no test score")
     options, extra = parser.parse_known_args(args)
     folders = {name: [] for name in options.sets}
