@@ -35,7 +35,8 @@ def compare(runner: Runner, seeds: int, only: list[str] | None) -> dict[Setting,
     if unknown := [name for name in only or [] if name not in titles]:
         raise SystemExit(f"error: there is no setting {unknown[0]!r}. Give some of {list(titles)}.")
     chosen = [titles[name] for name in only or titles]
-    results = runner.results(
-        {(setting, seed): Run(*wanted[setting], epochs, seed) for seed in range(seeds) for setting in chosen}
-    )
-    return {setting: [results[setting, seed] for seed in range(seeds)] for setting in wanted if setting in chosen}
+    names = {(setting, seed): f"{title(setting)}, seed {seed}" for seed in range(seeds) for setting in chosen}
+    results = runner.results({name: Run(*wanted[setting], epochs, seed) for (setting, seed), name in names.items()})
+    return {
+        setting: [results[names[setting, seed]] for seed in range(seeds)] for setting in wanted if setting in chosen
+    }

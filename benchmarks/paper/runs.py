@@ -43,7 +43,10 @@ def from_preset(kind: str, **changes: Any) -> dict[str, Any]:
 
 
 class _Curves(Callback):
-    def __init__(self) -> None:
+    """Keeps each epoch's scores, and prints a line for the first epoch and every tenth."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
         self.epochs: list[dict[str, float]] = []
 
     def on_train_epoch_end(self, trainer: Any, _: Any) -> None:
@@ -51,12 +54,15 @@ class _Curves(Callback):
         self.epochs.append(
             {k: round(float(v), 4) for k, v in trainer.callback_metrics.items() if re.fullmatch(wanted, k)}
         )
+        if (done := len(self.epochs)) == 1 or done % 10 == 0:
+            accuracy = self.epochs[-1]["train/accuracy"]
+            print(f"{self.name}: epoch {done} of {trainer.max_epochs}, training accuracy {accuracy:.1%}", flush=True)
 
 
-def _train(run: Run, root: Path) -> Result:
+def _train(name: str, run: Run, root: Path) -> Result:
     as_the_command()
     torch.set_num_threads(1)
-    started, curves = time.monotonic(), _Curves()
+    started, curves = time.monotonic(), _Curves(name)
     data = DomainFolderDataModule(root, **run.data | ({"val_fraction": 0.2} if run.validate else {}))
     seed_everything(run.seed, verbose=False)
     model = getattr(cross_learning, run.kind)(**run.options, collapse_patience=0)  # a collapse is a result too
@@ -103,7 +109,7 @@ class Runner:
         done = [json.loads(line) for line in lines]
         due = {name: run for name, run in runs.items() if not any(old["run"] == asdict(run) for old in done)}
         with ProcessPoolExecutor(self.jobs, multiprocessing.get_context("spawn")) as pool:
-            started = {pool.submit(_train, run, self.root): name for name, run in due.items()}
+            started = {pool.submit(_train, str(name), run, self.root): name for name, run in due.items()}
             for future in as_completed(started):
                 done.append(result := future.result() | {"run": asdict(due[started[future]])})
                 with self.file.open("a", encoding="utf-8") as file:

@@ -1,6 +1,7 @@
 """The scripts for the paper's comparison and for adapters run, at a size that measures nothing."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -27,6 +28,13 @@ def test_the_papers_comparison_resumes_and_stands_beside_the_published_figures(c
     results = [json.loads(line) for line in Path("work/results.jsonl").read_text().splitlines()]
     assert len(results) == 14 and "Real World" in Path("work/paper.svg").read_text()
     assert results[2]["run"]["options"]["lr"] == pytest.approx(4 * results[0]["run"]["options"]["lr"])
+
+
+def test_a_run_of_the_papers_comparison_shows_its_progress(capfd):
+    image_tree(Path("home"), ("Art", "Clipart"), count=5)
+    line = "home work --network small_cnn --image_size 8 --epochs 10 --only agnostic"
+    paper(line.split())
+    assert re.findall(r"agnostic, seed 0: epoch (\d+) of 10", capfd.readouterr().out) == ["1", "10"]
 
 
 def test_differences_are_paired_by_image(capsys):
