@@ -5,7 +5,7 @@ from pathlib import Path
 
 from benchmarks.paper.choices import settle
 from benchmarks.paper.comparison import compare
-from benchmarks.paper.report import report
+from benchmarks.paper.report import report, report_training
 from benchmarks.paper.runs import Runner
 
 
@@ -29,7 +29,9 @@ def main(args: list[str] | None = None) -> None:
     if options.choices:
         print("Chosen:", settle(runner))
     else:
-        report(compare(runner, options.seeds, options.only), options.work / "paper.svg")
+        results = compare(runner, options.seeds, options.only)
+        report(results, options.work / "paper.svg")
+        report_training(results)
 
 
 if __name__ == "__main__":

@@ -22,9 +22,9 @@ def half_l1(a: Tensor, b: Tensor) -> Tensor:
     return l1(a, b) / 2
 
 
-def score(result: Result, epoch: int | None = None) -> float:
-    """Validation accuracy in percent, over the epochs up to this one. A run that went to NaN has none."""
-    accuracies = [scores["val/accuracy"] for scores in result["curves"][:epoch][-LAST:]]
+def score(result: Result, epoch: int | None = None, stage: str = "val") -> float:
+    """Accuracy in percent, over the epochs up to this one. A run that went to NaN has none."""
+    accuracies = [scores[f"{stage}/accuracy"] for scores in result["curves"][:epoch][-LAST:]]
     return 0.0 if "error" in result else 100 * float(np.mean(accuracies))
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure, SubFigure
 
+from benchmarks.paper.choices import LAST, score
 from benchmarks.paper.comparison import Setting, title
 from benchmarks.paper.runs import PRESET, Result
 from cross_learning.sweep.figures import BLUE, styled, svg
@@ -56,6 +57,14 @@ def report(all_results: dict[Setting, list[Result]], figure: Path) -> None:
     for a, b in ((best[a], best[b]) for a, b in pairs if a in best and b in best):
         print("{} minus {}: {:+.1f} ± {:.1f}".format(title(a), title(b), *_estimate(hits[a] - hits[b])))
     _draw(results, hits, figure)
+
+
+def report_training(results: dict[Setting, list[Result]]) -> None:
+    """Print the first seed's training accuracy at every tenth epoch from the end, to show whether it levelled off."""
+    print(f"\nTraining accuracy over the {LAST} epochs up to each:")
+    for setting, (run, *_) in results.items():
+        epochs = reversed(range(len(run["curves"]), 0, -10)) if "error" not in run else ()
+        print(f"{title(setting)}:", *(f"{epoch}: {score(run, epoch, 'train'):.1f}" for epoch in epochs))
 
 
 @styled

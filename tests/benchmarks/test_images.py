@@ -9,7 +9,7 @@ import pytest
 from benchmarks import adapters
 from benchmarks.paper import choices
 from benchmarks.paper.__main__ import main as paper
-from benchmarks.paper.report import report
+from benchmarks.paper.report import report, report_training
 from tests.benchmarks.test_scripts import rows
 from tests.helpers import image_tree
 
@@ -35,6 +35,11 @@ def test_a_run_of_the_papers_comparison_shows_its_progress(capfd):
     line = "home work --network small_cnn --image_size 8 --epochs 10 --only agnostic"
     paper(line.split())
     assert re.findall(r"agnostic, seed 0: epoch (\d+) of 10", capfd.readouterr().out) == ["1", "10"]
+
+
+def test_training_accuracy_is_the_mean_of_five_epochs_and_ends_at_the_last(capsys):
+    report_training({("parametric", 0.5): [{"curves": [{"train/accuracy": e / 100} for e in range(1, 26)]}]})
+    assert "parametric 0.5: 5: 3.0 15: 13.0 25: 23.0\n" in capsys.readouterr().out
 
 
 def test_differences_are_paired_by_image(capsys):
