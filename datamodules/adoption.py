@@ -21,12 +21,12 @@ def in_model_terms(samples: Samples, spec: dict[str, Any], new_domains: bool, ab
     if samples.class_names is not None:
         used = np.bincount(samples.targets, minlength=len(samples.class_names)) > 0
         places = _places(samples.class_names, list(spec["classes"]), used, "class")
-        return replace(samples, class_names=list(spec["classes"]), class_keys=None, targets=places[samples.targets])
+        served = replace(samples, class_names=list(spec["classes"]), class_keys=None, places=places)
+        return replace(served, targets=places[samples.targets])
     if samples.label_names is not None:
         places = _places(samples.label_names, list(spec["labels"]), True, "label")
-        targets = np.full((len(samples.targets), len(spec["labels"])), absent_label, dtype=np.float32)
-        targets[:, places] = samples.targets
-        return replace(samples, label_names=list(spec["labels"]), targets=targets)
+        served = replace(samples, label_names=list(spec["labels"]), places=places, absent_label=absent_label)
+        return replace(served, targets=served.as_served(samples.targets))
     if (own := samples.targets.shape[1]) != (wanted := len(spec.get("target_mean", samples.targets[0]))):
         raise DataError(f"The model predicts {wanted} numbers per sample, and this data has {own}. Give it {wanted}.")
     return samples

@@ -3,6 +3,7 @@
 import contextlib
 import random
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -35,7 +36,7 @@ class Batches(torch.utils.data.Dataset):
     batch_sampler = None  # Lightning looks for one beside a sampler
 
     def __init__(self, samples: Samples, inputs: Any, sampler: EpochSampler) -> None:
-        self.domains, self.targets, self.inputs, self.sampler = samples.domains, samples.targets, inputs, sampler
+        self.samples, self.inputs, self.sampler = replace(samples, inputs=None), inputs, sampler
 
     def __len__(self) -> int:
         return len(self.sampler)
@@ -45,8 +46,8 @@ class Batches(torch.utils.data.Dataset):
 
     def __getitem__(self, step: Step) -> Batch:
         batch: Batch = {
-            "targets": torch.from_numpy(self.targets[step.indices]),
-            "domains": torch.from_numpy(self.domains[step.indices]),
+            "targets": torch.from_numpy(self.samples.targets[step.indices]),
+            "domains": torch.from_numpy(self.samples.domains[step.indices]),
             "weights": torch.from_numpy(step.weights),
             "indices": torch.from_numpy(step.indices),
             "sizes": step.sizes,
@@ -54,10 +55,12 @@ class Batches(torch.utils.data.Dataset):
         }
         if step.seed and hasattr(self.inputs, "augmented"):
             batch["inputs"] = self.inputs.augmented(step.indices, step.seed)
+        elif hasattr(self.inputs, "read"):
+            with seeded(step.seed or (int(step.indices[0]),)):
+                batch["inputs"], targets = self.inputs.read(step.indices, self.samples)
+            batch["targets"] = torch.from_numpy(targets)
         elif self.inputs is not None:
-            random_transforms = getattr(self.inputs, "may_be_random", False)
-            with seeded(step.seed or (int(step.indices[0]),)) if random_transforms else contextlib.nullcontext():
-                inputs = self.inputs[step.indices]
+            inputs = self.inputs[step.indices]
             batch["inputs"] = inputs if isinstance(inputs, dict) else torch.as_tensor(inputs)
         return batch
 

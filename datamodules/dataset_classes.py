@@ -32,8 +32,8 @@ def _names_by_number(dataset: Any) -> dict[int, str]:
 
 def listed_classes(
     places: list[tuple[Any, int]], numbers: np.ndarray, given: list[str] | None
-) -> tuple[list[str], np.ndarray | None] | None:
-    """The classes that the Datasets list, and new targets if they number them differently.
+) -> tuple[list[str], list[dict[int, int]]] | None:
+    """The classes that the Datasets list and, if they number them differently, each item's way to the common numbers.
 
     None if some item's class has no name, or if the user's own names, `given`, already describe the numbers.
     """
@@ -46,10 +46,9 @@ def listed_classes(
     pairs = {(number, name_key(name)) for number, name in listed}
     if len(pairs) == len(dict(pairs)) == len({key for _, key in pairs}):  # they agree, so the numbers stay
         agreed = dict(reversed(listed))
-        return None if given else ([agreed.get(i, str(i)) for i in range(numbers.max() + 1)], None)
-    classes, indices = index_names(names + [name for _, name in listed])
-    targets = indices[: len(names)]
-    if given is None:
-        return classes, targets
-    targets = find_names(classes, given)[targets]
-    return (given, targets) if (targets >= 0).all() else None
+        return None if given else ([agreed.get(i, str(i)) for i in range(numbers.max() + 1)], [])
+    classes = given or index_names(names + [name for _, name in listed])[0]
+    if (find_names(names, classes) < 0).any():
+        return None
+    common = {key: dict(zip(own, find_names(list(own.values()), classes), strict=True)) for key, own in lists.items()}
+    return classes, [common[id(owner)] for owner in owners]

@@ -31,14 +31,14 @@ def _whole(parts: dict[str | None, Any]) -> Any:
 
 
 class _Items:
-    """The inputs of several Datasets, fetched on demand."""
-
-    may_be_random = True
+    """The items of several Datasets, fetched on demand."""
 
     def __init__(self) -> None:
         self.places: list[tuple[Any, int]] = []
         self.shapes: dict[str | None, list[int]] = {}
         self.dtypes: dict[str | None, torch.dtype] = {}
+        self.numbering: list[dict[int, int]] = []
+        """If the Datasets number their classes differently: for each item, the common number of each of its own."""
 
     def add(self, dataset: Any, index: int, parts: Parts, where: str) -> None:
         """Take note of an item, which must be shaped like the others."""
@@ -50,9 +50,15 @@ class _Items:
         for key, part in parts.items():
             self.dtypes[key] = torch.promote_types(self.dtypes.get(key, part.dtype), part.dtype)
 
-    def __getitem__(self, indices: np.ndarray) -> Any:
-        items = [_parts(dataset[i][0]) for dataset, i in (self.places[index] for index in indices)]
-        return _whole({key: torch.stack([item[key] for item in items]).to(dtype) for key, dtype in self.dtypes.items()})
+    def read(self, indices: np.ndarray, samples: Samples) -> tuple[Any, np.ndarray]:
+        """Some items' inputs and targets, from one reading, since a random transform may change both together."""
+        values, targets = zip(*(dataset[i] for dataset, i in map(self.places.__getitem__, indices)), strict=True)
+        items = list(map(_parts, values))
+        inputs = {key: torch.stack([item[key] for item in items]).to(dtype) for key, dtype in self.dtypes.items()}
+        own = np.stack([torch.as_tensor(target).detach().flatten().numpy() for target in targets])
+        if self.numbering:
+            own = np.array([[self.numbering[i][number]] for i, number in zip(indices, own[:, 0], strict=True)])
+        return _whole(inputs), samples.as_served(own)
 
 
 class DomainDataModule(SplitDataModule):
@@ -141,7 +147,7 @@ class DomainDataModule(SplitDataModule):
             note = "The targets are float vectors of 0 and 1, read as regression. For label sets, give labels=[names]."
             samples.problems.append(note)
             warnings.warn(note, stacklevel=1)
-        return replace(samples, targets=values.astype(np.float32))
+        return replace(samples, targets=values.astype(np.promote_types(values.dtype, np.float32)))
 
     def _with_classes(self, samples: Samples) -> Samples:
         values = samples.targets
@@ -152,15 +158,16 @@ class DomainDataModule(SplitDataModule):
             )
         numbers = values[:, 0].astype(np.int64)
         if values.dtype.kind != "f" and (listed := listed_classes(samples.inputs.places, numbers, self._classes)):
-            classes, aligned = listed
+            classes, samples.inputs.numbering = listed
             self._classes_are_listed = True
-            if aligned is None:
+            if not samples.inputs.numbering:
                 return replace(samples, class_names=classes, targets=numbers, split_by_number=True)
             samples.problems.append(
                 "The Datasets number their classes differently, and were aligned by name. If equal numbers do mean "
                 "equal classes, give one list of new names as classes."
             )
-            return replace(samples, class_names=classes, targets=aligned)
+            aligned = [common[number] for common, number in zip(samples.inputs.numbering, numbers, strict=True)]
+            return replace(samples, class_names=classes, targets=np.array(aligned))
         classes = self._classes or _numbered(int(values.max()) + 1)
         if not np.isin(values, range(len(classes))).all():
             raise DataError(f"Class targets must be single integers from 0 to {len(classes) - 1}. Renumber them.")

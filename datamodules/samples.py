@@ -45,6 +45,19 @@ class Samples:
     split_by_number: bool = False  # the split knows the classes by their numbers, so that naming them does not move it
     class_keys: list[str] | None = None  # or by these, in place of their names
     times: np.ndarray | None = None  # where given, the latest samples are held out in place of drawn ones
+    places: np.ndarray | None = None  # a model's number for each of the data's own classes or labels
+    absent_label: float = np.nan  # the target for a model's label that the data lacks
+
+    def as_served(self, targets: np.ndarray) -> np.ndarray:
+        """Targets of shape (samples, values) in the data's own numbering, as `targets` holds them."""
+        if self.class_names is not None:
+            numbers = targets[:, 0].astype(np.int64)
+            return numbers if self.places is None else self.places[numbers]
+        if self.label_names is None or self.places is None:
+            return targets.astype(self.targets.dtype)
+        served = np.full((len(targets), len(self.label_names)), self.absent_label, dtype=np.float32)
+        served[:, self.places] = targets
+        return served
 
     @property
     def kind(self) -> str:

@@ -105,3 +105,34 @@ def test_folders_named_by_numbers_are_matched_by_name(folder):
     data = DomainDataModule({"a": folder("b", "1", "2")}, test_fraction=0, val_fraction=0)
     data.adopt(DomainDataModule({"a": folder("a", "0", "1", "2")}).spec)
     assert data.spec["class_counts"] == [[0, 6, 6]]
+
+
+class Redrawn:
+    """Draws a class at each reading, and gives it as the input too."""
+
+    def __init__(self, classes, as_target=lambda number: number):
+        self.classes, self.as_target = classes, as_target
+
+    def __len__(self):
+        return 30
+
+    def __getitem__(self, index):
+        number = int(torch.randint(len(self.classes), ()))
+        return torch.tensor([float(ord(self.classes[number]))]), self.as_target(number)
+
+
+def test_an_items_input_and_class_are_drawn_together_in_any_numbering():
+    data = DomainDataModule({"a": Redrawn(["x", "z"]), "b": Redrawn(["z", "y"])}, test_fraction=0)
+    for classes in (["x", "y", "z"], ["z", "w", "x", "y"]):
+        data.adopt({"domains": ["a", "b"], "classes": classes})
+        for batch in (*data.train_dataloader(), *data.val_dataloader()):
+            assert [classes[target] for target in batch["targets"]] == [chr(int(x)) for x in batch["inputs"]]
+
+
+def test_an_items_input_and_numbers_or_labels_are_drawn_together():
+    numbers = DomainDataModule({"a": Redrawn("ab", lambda number: 97.0 + number)})
+    assert all(torch.equal(batch["inputs"], batch["targets"]) for batch in numbers.train_dataloader())
+    labels = DomainDataModule({"a": Redrawn("ab", lambda number: [1 - number, number])}, labels=["a", "b"])
+    labels.adopt({"domains": ["a"], "labels": ["b", "c", "a"]})
+    (batch,) = labels.train_dataloader()
+    assert torch.equal(batch["targets"][:, 0], batch["inputs"][:, 0] - 97) and batch["targets"][:, 1].isnan().all()
