@@ -5,7 +5,7 @@
 
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -110,13 +110,21 @@ class Rmse(SummedMetric):
 
 
 class R2(SummedMetric):
-    """The share of the variance that is explained, as a mean over the outputs. Undefined for a constant target."""
+    """The share of the variance that is explained, as a mean over the outputs. Undefined for a constant target.
+
+    Args:
+        centre: About each output's mean. Sums of squares around a point far from it would lose the variance.
+    """
 
     higher_is_better = True
 
+    def __init__(self, centre: Sequence[float] = (0.0,)) -> None:
+        self.centre = centre
+
     def terms(self, predictions: Tensor, targets: Tensor) -> dict[str, Tensor]:
         targets = targets.view_as(predictions).to(wide_dtype(targets.device))
-        parts = {"residual": (predictions - targets).square(), "target": targets, "target_squared": targets.square()}
+        centred = targets - targets.new_tensor(self.centre)
+        parts = {"residual": (predictions - targets).square(), "target": centred, "target_squared": centred.square()}
         return {f"{name}_{i}": column for name, values in parts.items() for i, column in enumerate(values.T)}
 
     def from_sums(self, sums: Sums) -> np.ndarray:

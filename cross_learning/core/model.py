@@ -13,7 +13,6 @@ from cross_learning.core.methods.base import Method, Step
 from cross_learning.core.methods.constrained import Constrained
 from cross_learning.core.metrics import choose_metric
 from cross_learning.core.networks.building import (
-    Affine,
     checked,
     example_input,
     make_network,
@@ -23,6 +22,7 @@ from cross_learning.core.networks.building import (
 )
 from cross_learning.core.networks.pretrained import FrozenBackbone, is_pretrained, pretrained
 from cross_learning.core.networks.text import TextBackbone, TextNetwork, Tokenize, Tokenizer, text_encoder
+from cross_learning.core.scaling import Normalize, Rescale
 from cross_learning.core.scores import tagged
 from cross_learning.core.targets import Numbers, Target, make_target
 from cross_learning.core.task_networks import TASK_NETWORKS
@@ -80,8 +80,8 @@ class DomainNetworks(nn.Module):
             self.tasks = self._make_tasks(network, example) if method.has_tasks else None
         self.central = network if method.has_central else None
         axes = len(self.spec["input_shape"]) - 1 if isinstance(example, Tensor) else 0
-        self.normalize = Affine([-m for m in mean], [1 / s for s in std], axes)
-        self.rescale = Affine([m / s for m, s in zip(self.target.mean, self.target.std, strict=True)], self.target.std)
+        self.normalize = Normalize(mean, std, axes)
+        self.rescale = Rescale(self.target.mean, self.target.std)
         self.register_buffer("central_trained", torch.tensor(False))
         self.register_buffer("separated", torch.tensor(method.has_tasks))
         method.setup()
@@ -260,7 +260,8 @@ class DomainNetworks(nn.Module):
 
     def predict_rows(self, inputs: Any, domains: Tensor) -> Tensor:
         """Predictions for rows of any domains in any order, given each one's index, or -1 for the central network."""
-        inputs, predictions = self.as_inputs(inputs), self.tensor(0).new_empty(len(domains), self.target.num_outputs)
+        inputs, predictions = self.as_inputs(inputs), self.tensor(0).new_zeros(len(domains), self.target.num_outputs)
+        predictions = self.rescale(predictions)
         if (unknown := domains < 0).any():
             predictions[unknown] = self(map_inputs(lambda x: x[unknown], inputs), None)
         if len(rows := domains.argsort(stable=True)[int(unknown.sum()) :]):

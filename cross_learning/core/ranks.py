@@ -7,18 +7,31 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+_several = False
+
+
+def work_together(ranks: int) -> None:
+    """Say how many ranks share the run. With one, a process group is the caller's own, and is left alone."""
+    global _several
+    _several = ranks > 1
+
 
 def sum_over_ranks(tensor: Tensor) -> Tensor:
     """The sum of every rank's tensor."""
-    if dist.is_initialized():
+    if _several:
         dist.all_reduce(tensor := tensor.contiguous().clone())
     return tensor
 
 
+def of_all_ranks(value: Any) -> list[Any]:
+    """Every rank's object."""
+    by_rank = [value] * (dist.get_world_size() if _several else 1)
+    if _several:
+        dist.all_gather_object(by_rank, value)
+    return by_rank
+
+
 def rows_of_all_ranks(parts: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:
     """Join every rank's batches of per-row values. A rank has no batch only if none has."""
-    if dist.is_initialized() and parts:
-        by_rank: list[Any] = [None] * dist.get_world_size()
-        dist.all_gather_object(by_rank, parts)
-        parts = [part for own in by_rank for part in own]
+    parts = [part for own in of_all_ranks(parts) for part in own] if parts else []
     return {name: torch.cat([part[name] for part in parts]) for name in (parts[0] if parts else ())}

@@ -14,6 +14,7 @@ from torch.nn import functional
 from cross_learning.core import metrics
 from cross_learning.core.factories import Factory, build, resolve
 from cross_learning.core.metrics import Metric, Sums, mean_of
+from cross_learning.core.scaling import Rescale
 from cross_learning.errors import UsageError, require
 
 Spec = Mapping[str, Any]
@@ -142,21 +143,19 @@ class DomainClasses(Classes):
 class Numbers(Target):
     """One or more numbers per row, with the squared error of their standardised values."""
 
-    metrics, outputs_are = metrics.FOR_NUMBERS, "values in the target's units"
-    centre: Tensor
-    spread: Tensor
+    outputs_are = "values in the target's units"
 
     def __init__(self, spec: Spec) -> None:
         super().__init__(spec)
         require(not spec.get("classes") and not spec.get("labels"), "This `target` needs numbers. Leave it out.")
         self.mean, self.std = spec.get("target_mean", [0.0]), spec.get("target_std", [1.0])
         self.num_outputs = len(self.mean)
-        self.register_buffer("centre", torch.tensor(self.mean) / torch.tensor(self.std), persistent=False)
-        self.register_buffer("spread", torch.tensor(self.std), persistent=False)
+        self.metrics = (metrics.Rmse(), metrics.Mae(), metrics.R2(self.mean))
+        self.units = Rescale(self.mean, self.std, stored=False)
 
     def standardise(self, targets: Tensor) -> Tensor:
         """The targets in the units of the network's outputs."""
-        return targets.view(-1, self.num_outputs) / self.spread - self.centre
+        return self.units.undo(targets.view(-1, self.num_outputs))
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return self._losses(functional.mse_loss, outputs, self.standardise(targets).to(outputs.dtype)).mean(-1)

@@ -23,7 +23,10 @@ def step_of(model: DomainNetworks, batch: Batch) -> Step:
     inputs = model.as_inputs(batch["inputs"])
     for layer in () if batch.get("encoded") else model.preprocessing():
         inputs = layer(inputs)
-    return Step(model, inputs, batch["targets"], batch["domains"], batch["sizes"], batch["weights"])
+    targets = batch["targets"]
+    if targets is not None and targets.dtype == torch.float64 and not model.rescale.is_wide(targets):
+        targets = targets.to(model.loss_dtype)
+    return Step(model, inputs, targets, batch["domains"], batch["sizes"], batch["weights"])
 
 
 class Scoreboard:

@@ -11,6 +11,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from cross_learning.core import ranks
 from cross_learning.core.factories import Factory
 from cross_learning.core.methods.base import Method
 from cross_learning.core.methods.constrained import Constrained
@@ -168,6 +169,7 @@ class DomainModule(DomainNetworks, StoredModule):
 
     def setup(self, stage: str) -> None:
         launchers.check_world(self.trainer)
+        ranks.work_together(self.trainer.world_size)
         self.seed = self.trainer.strategy.broadcast(self.seed)
         if not self.spec:
             if stage == "fit":
@@ -182,6 +184,9 @@ class DomainModule(DomainNetworks, StoredModule):
             batch_norm.check_conversion(self)
             self.check_trainer(self.trainer)
         self.attach(self._data, self.trainer.strategy.root_device)
+
+    def teardown(self, stage: str) -> None:
+        ranks.work_together(1)
 
     # Training
 

@@ -66,6 +66,28 @@ def test_regression_scores_agree_with_scikit_learn(kind):
     assert scores["test/rmse"] < truth.std()
 
 
+def test_a_target_far_from_zero_is_learnt_predicted_and_scored_as_one_near_it():
+    results = []
+    for offset in (0, 1e9):
+        torch.manual_seed(0)
+        domains = {name: (x, y.double() + offset) for name, (x, y) in tensors((40, 30), classes=0).items()}
+        (fit := trainer(5)).fit(
+            model := FunctionalCrossLearning(**plain()), data := datamodule(domains, test_fraction=0.3)
+        )
+        scores = fit.test(model, data, verbose=False)[0]
+        results.append(
+            [*(model(domains["d0"][0], "d0")[:, 0] - offset).tolist(), scores["test/r2"], scores["test/rmse"]]
+        )
+    assert results[1] == pytest.approx(results[0], abs=1e-4) and results[0][-2] > 0.5
+
+
+def test_a_run_in_one_process_leaves_the_callers_process_group_alone(monkeypatch):
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.distributed, "get_backend", lambda: "gloo")
+    monkeypatch.setattr(torch.distributed, "all_reduce", lambda *args, **kwargs: pytest.fail("a collective"))
+    assert fitted(FunctionalCrossLearning(lr=0.01, metric="auroc"))[0]["test/auroc"] > 0.7
+
+
 def test_balanced_class_weights_make_the_classes_equally_likely():
     data = datamodule({"a": (torch.zeros(20, 1), (torch.arange(20) < 2).long())})
     for weights, expected in ((None, 0.1), ("balanced", 0.5), ({"1": 3}, 0.25)):

@@ -5,7 +5,7 @@ import copy
 import functools
 import inspect
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -17,21 +17,6 @@ from cross_learning.core.networks.table import TableNetwork
 from cross_learning.errors import UsageError, require
 
 _FAILURES = (RuntimeError, ValueError, AssertionError, IndexError, TypeError, KeyError, AttributeError)
-
-
-class Affine(nn.Module):
-    """`(x + shift) * scale` along the first axis after the batch: normalisation, or its inverse."""
-
-    shift: Tensor
-    scale: Tensor
-
-    def __init__(self, shift: Sequence[float], scale: Sequence[float], trailing_axes: int = 0) -> None:
-        super().__init__()
-        for name, values in (("shift", shift), ("scale", scale)):
-            self.register_buffer(name, torch.tensor(values).view(-1, *[1] * trailing_axes))
-
-    def forward(self, values: Tensor) -> Tensor:
-        return (values + self.shift) * self.scale
 
 
 class Contiguous(nn.Module):
