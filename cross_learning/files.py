@@ -5,9 +5,12 @@ import contextlib
 import csv
 import json
 import os
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
+
+_NUMBER = re.compile(r"\s*[-+]?[.,]?\d[\d.,'\u2019 \u00a0\u202f]*([eE][-+]?\d+)?%?\s*")
 
 
 @contextlib.contextmanager
@@ -50,6 +53,6 @@ def write_csv(path: Path, rows: Iterable[Sequence[object]]) -> None:
 
 
 def _escape_formula(cell: object) -> object:
-    if not isinstance(cell, str) or cell.removeprefix("-").replace(".", "", 1).isdecimal():
+    if not isinstance(cell, str) or _NUMBER.fullmatch(cell):
         return cell
     return f"'{cell}" if cell.startswith(("\t", "\r")) or cell.lstrip().startswith(("=", "+", "-", "@")) else cell

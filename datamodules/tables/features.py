@@ -146,9 +146,9 @@ def guess_feature(table: Table, name: str, is_time: bool = False) -> Feature:
 
 
 def _check_categories(table: Table, name: str, count: int) -> None:
-    """Refuse a column in which most cells differ, and point out one that holds sentences."""
+    """Refuse a column in which nearly all cells differ, and point out one that holds sentences."""
     prose = count > min(20, len(table) // 2) and looks_like_prose(table.distinct(name).texts)
-    if count > max(20, len(table) // 2):
+    if count > max(20, len(table) * (0.5 if prose else 0.9)):
         raise DataError(
             f"{table.path}: {name!r} holds free text. To learn from it, list it under `text`; or else under `ignore`."
             if prose
