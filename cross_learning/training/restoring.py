@@ -18,6 +18,7 @@ from cross_learning.errors import UsageError, require
 from cross_learning.moved import current_path
 from cross_learning.training.checkpoints import KEY, METHOD_WEIGHTS, drop_method_weights, header
 from cross_learning.training.distributed import gather
+from cross_learning.training.encoder_weights import follow_transformers
 from cross_learning.training.health import Health
 from cross_learning.training.leaks import SeenSamples
 from cross_learning.training.lightning_internals import place_loop
@@ -48,7 +49,7 @@ def attach(model: DomainNetworks, data: Any, device: torch.device) -> None:
         data.use_encoder(None)
     elif hasattr(data, "use_encoder") and model.backbone is not None:
         encoder = copy.deepcopy(nn.Sequential(*model.preprocessing())).to(device, torch.float32)
-        data.use_encoder(lambda images: encoder(images.to(device)), model.backbone.identity())
+        data.use_encoder(lambda images: encoder(images.to(device)), model.backbone.identity(model.normalize))
 
 
 def _serve_text(backbone: nn.Module | None, data: Any, device: torch.device) -> None:
@@ -99,6 +100,7 @@ def restore(model: "DomainModule", checkpoint: dict[str, Any]) -> None:
     model.method.finished, own = stored.get("finished", False), model.state_dict()
     if model.method.finished:  # so the checkpoint lacks the method's own weights
         state.update({key: own[key] for key in own if key.startswith(METHOD_WEIGHTS) and key not in state})
+    follow_transformers(model, checkpoint)
     _check_same_weights(state, own)
     if model.backbone is not None:  # Lightning loads the weights later, and the features are computed from them now
         model.backbone.load_state_dict({key: state[f"backbone.{key}"] for key in model.backbone.state_dict()})

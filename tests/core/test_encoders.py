@@ -1,5 +1,6 @@
 """Encoders by name give what their own libraries give."""
 
+import json
 import shutil
 
 import pytest
@@ -11,7 +12,9 @@ from cross_learning import Consensus
 from cross_learning.core.networks.pretrained import pretrained
 from cross_learning.core.networks.text import TextBackbone, text_encoder
 from cross_learning.errors import UsageError
-from tests.encoders import MEAN, STD, image_model, text_model, write_json
+from datamodules import DomainFolderDataModule
+from tests.encoders import MEAN, SIZES, STD, image_model, text_model, write_json
+from tests.helpers import trainer
 
 TEXTS = ["a good book", "the toy was very very bad " * 9, "", "Poor, ünknown"]
 
@@ -110,7 +113,86 @@ def test_a_vit_of_fixed_size_takes_another(name, side, monkeypatch):
 @pytest.mark.parametrize("name", ["googlenet", "squeezenet1_1"])
 def test_networks_with_other_heads_train(name):
     network, _ = pretrained(f"torchvision/{name}", 5, False, images(32))
-    assert network.train()(torch.rand(2, 3, 32, 32)).shape == (2, 5)
+    pixels, classes = torch.randn(4, 3, 32, 32), torch.tensor([0, 1, 3, 4])
+    optimizer = torch.optim.Adam(network.train().parameters(), 3e-4)
+    for _ in range(12):
+        optimizer.zero_grad()
+        (loss := nn.functional.cross_entropy(network(pixels), classes)).backward()
+        optimizer.step()
+    assert loss < 1.2  # chance is 1.6, and the frequencies of the four classes give 1.4
+    assert all(weight.grad is not None for weight in network.parameters())
+
+
+@pytest.mark.parametrize(
+    "processor",
+    [
+        {"image_processor_type": "MobileViTImageProcessor", "do_flip_channel_order": True, "do_center_crop": False},
+        {"image_processor_type": "EfficientNetImageProcessor", "include_top": True, "image_std": STD},
+        {"image_processor_type": "EfficientNetImageProcessor", "rescale_offset": True, "rescale_factor": 1 / 127.5},
+    ],
+)
+def test_an_image_model_gets_the_pixels_that_its_processor_gives(tmp_path, processor):
+    from transformers import AutoImageProcessor, AutoModel
+
+    name, pixels = image_model(tmp_path), torch.randint(256, (2, 3, 16, 16), dtype=torch.uint8)
+    write_json(tmp_path / "preprocessor_config.json", processor | {"do_resize": False})
+    (model := Consensus(backbone=name, network="linear")).build(images(16))
+    own = AutoImageProcessor.from_pretrained(tmp_path)(list(pixels.permute(0, 2, 3, 1).numpy()), return_tensors="pt")
+    expected = AutoModel.from_pretrained(tmp_path)(**own).pooler_output
+    torch.testing.assert_close(nn.Sequential(*model.preprocessing())(pixels / 255), expected, rtol=1e-4, atol=1e-4)
+
+
+def test_a_processor_that_mixes_the_colours_is_refused(tmp_path):
+    name = image_model(tmp_path)
+    write_json(
+        tmp_path / "preprocessor_config.json",
+        {"image_processor_type": "SuperPointImageProcessor", "do_grayscale": True},
+    )
+    with pytest.raises(UsageError, match="does more than to scale"):
+        pretrained(name, 0, True, images(16))
+
+
+@pytest.mark.parametrize(
+    ("file", "change"), [("preprocessor_config.json", {"image_mean": STD}), ("config.json", {"hidden_act": "relu"})]
+)
+def test_cached_features_follow_the_normalisation_and_the_config(tmp_path, tree, file, change):
+    def loss(cache):
+        torch.manual_seed(0)
+        data, model = DomainFolderDataModule(tree, image_size=8, cache_dir=cache), Consensus(backbone=name)
+        (run := trainer()).fit(model, data)
+        return run.test(model, data, verbose=False)[0]["test/loss"]
+
+    name = image_model(folder := tmp_path / "dino", **SIZES, image_size=8, patch_size=4, initializer_range=0.5)
+    before = loss("cache")
+    write_json(folder / file, json.loads((folder / file).read_text()) | change)
+    assert loss("cache") == loss("empty") != before
+
+
+def test_offline_a_file_that_is_not_cached_is_not_taken_for_absent(tmp_path, monkeypatch):
+    from huggingface_hub import constants
+
+    expected, repository = embed(text_model(tmp_path / "bert", "cls_token")), tmp_path / "hub" / "models--our--bert"
+    shutil.copytree(tmp_path / "bert", snapshot := repository / "snapshots" / ("0" * 40))
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(snapshot.name)
+    write_json(repository / ".no_exist" / snapshot.name / "config_sentence_transformers.json", "")
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(repository.parent))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    torch.testing.assert_close(embed("hf/our/bert"), expected)
+    (snapshot / "modules.json").unlink()
+    with pytest.raises(UsageError, match=r"out of reach.* modules\.json"):
+        embed("hf/our/bert")
+
+
+def test_resampled_positions_get_their_gradient_without_the_kernel_that_is_not_deterministic(tmp_path):
+    network, _ = pretrained(image_model(tmp_path), 2, True, images(24))
+    pixels, found = torch.randn(2, 3, 24, 8), {}
+    for deterministic in (True, False):
+        torch.use_deterministic_algorithms(deterministic)
+        with torch.autograd.profiler.profile() as profile:
+            (gradient,) = torch.autograd.grad(network(pixels).sum(), network.model.embeddings.position_embeddings)
+        found[any("bicubic2d_backward" in event.name for event in profile.function_events)] = gradient
+    torch.testing.assert_close(found[False], found[True])
 
 
 def test_a_model_that_does_not_suit_is_refused(tmp_path):

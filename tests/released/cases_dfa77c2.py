@@ -200,7 +200,7 @@ def _movable(value):
     return value.replace(f"{Path.cwd()}/", "") if isinstance(value, str) else value
 
 
-def _store_checkpoint(source, name):
+def store_checkpoint(source, name):
     Path(name).mkdir()
     checkpoint = torch.load(source, weights_only=True)
     torch.save(_movable(checkpoint) | {"state_dict": checkpoint["state_dict"]}, f"{name}/last.ckpt")
@@ -229,12 +229,12 @@ def store_runs():
     for name, options in RUNS.items():
         with _terminated_at(5) if name == "auto_stopped" else contextlib.nullcontext():
             command(f"fit {options} {CPU} --name {name}")
-        _store_checkpoint(f"runs/{name}/checkpoints/last.ckpt", name)
+        store_checkpoint(f"runs/{name}/checkpoints/last.ckpt", name)
         Path(name, "config.yaml").write_text(_movable(Path("runs", name, "config.yaml").read_text()))
     for name, line in DERIVED.items():
         made = f"runs/{name}/checkpoints/last.ckpt"
         command(f"{line} --output {made}" if name == "stripped" else f"{line} --name {name}")
-        _store_checkpoint(made, name)
+        store_checkpoint(made, name)
     _store_estimators()
     expected = {"figures": {name: figures(name) for name in (*RUNS, *DERIVED)}, "continued": {}}
     for name in UNFINISHED:

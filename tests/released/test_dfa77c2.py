@@ -8,6 +8,7 @@ import pytest
 
 from tests.released import cases_dfa77c2 as cases
 from tests.released.test_stored_runs import assert_includes
+from tests.released.test_transformers import renamed
 
 pytestmark = pytest.mark.slow
 
@@ -18,20 +19,25 @@ def expected(tmp_path):
     return json.loads(Path("expected.json").read_text())
 
 
-@pytest.mark.parametrize("name", [*cases.RUNS, *cases.DERIVED])
+def checkpoints(names):
+    """Those of transformers 5.27 need not open under a version from before its names."""
+    return [pytest.param(name, marks=renamed) if name.startswith(("vit", "dinov2")) else name for name in names]
+
+
+@pytest.mark.parametrize("name", checkpoints([*cases.RUNS, *cases.DERIVED]))
 def test_a_checkpoint_scores_and_predicts_the_same(name, expected):
     for encoder in ("bert", "vit", "dinov2"):  # a checkpoint needs no model's folder
         shutil.rmtree(encoder)
     assert_includes(cases.figures(name), expected["figures"][name])
 
 
-@pytest.mark.parametrize("name", cases.UNFINISHED)
+@pytest.mark.parametrize("name", checkpoints(cases.UNFINISHED))
 def test_a_stopped_run_ends_with_the_same_figures(name, expected):
     assert expected["continued"][name] != expected["figures"][name]
     assert_includes(cases.continued(name), expected["continued"][name])
 
 
-@pytest.mark.parametrize("name", cases.RUNS)
+@pytest.mark.parametrize("name", checkpoints(cases.RUNS))
 def test_a_saved_config_repeats_its_run(name, expected):
     assert_includes(cases.repeated(name), expected["continued" if name == "auto_stopped" else "figures"][name])
 

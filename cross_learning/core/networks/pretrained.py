@@ -129,9 +129,11 @@ class FrozenBackbone(nn.Module):
     def forward(self, inputs: Tensor) -> Tensor:
         return self.network.eval()(inputs)
 
-    def identity(self) -> str:
-        """A fingerprint of the weights, under which their features are cached."""
-        checksum = hashlib.sha256()
-        for tensor in self.network.state_dict().values():
+    def identity(self, *before: nn.Module) -> str:
+        """The key of cached features: a fingerprint of the layers, settings and weights, also of those `before` it."""
+        layers = nn.Sequential(*before, self.network)
+        configs = {id(layer.config): layer.config for layer in layers.modules() if hasattr(layer, "config")}
+        checksum = hashlib.sha256(repr([layers, *configs.values()]).encode())
+        for tensor in layers.state_dict().values():
             checksum.update(tensor.to("cpu", torch.float32).contiguous().numpy().data)
         return checksum.hexdigest()

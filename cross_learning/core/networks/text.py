@@ -172,5 +172,5 @@ class TextBackbone(FrozenBackbone):
             embeddings = self._embed(inputs["tokens"].flatten(0, 1)).view(-1, *self.mean.shape)
         return torch.cat([((embeddings - self.mean) / self.spread).flatten(1), inputs["features"]], 1)
 
-    def identity(self) -> str:
-        return super().identity() + self.tokenizer.identity
+    def identity(self, *before: nn.Module) -> str:
+        return super().identity(*before) + self.tokenizer.identity

@@ -21,10 +21,22 @@ _E5 = re.compile(r"(multilingual-)?e5-(small|base|large)(-v2|-unsupervised)?")
 
 
 def file_of(name: str, path: str) -> str | None:
-    """Where one of a model's files lies, if it has it."""
-    from transformers.utils import cached_file
+    """Where one of a model's files lies, or None if the model is known to lack it."""
+    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
 
-    return cached_file(hub.source_of(name), path, _raise_exceptions_for_missing_entries=False)
+    if Path(source := hub.source_of(name)).is_dir():
+        return str(file) if (file := Path(source, path)).is_file() else None
+    try:
+        return hf_hub_download(source, path)
+    except errors.LocalEntryNotFoundError:  # offline, where the cache may still have noted that there is no such file
+        require(
+            try_to_load_from_cache(source, path) is not None,
+            f"The hub is out of reach, and the cache does not know whether {name} has a {path}, which would change "
+            "its features. Run cross-learning prepare with a network first, or name a folder that holds the model.",
+        )
+        return None
+    except errors.EntryNotFoundError:
+        return None
 
 
 def _read(name: str, path: str) -> Any:
@@ -40,6 +52,7 @@ def describe_for_text(name: str) -> hub.Description:
     require(
         '"vocab_size"' in config, f"{name} is no model for text. Name one that is, such as hf/intfloat/e5-small-v2."
     )
+    file_of(name, "tokenizer_config.json")  # which transformers would silently do without, offline
     tokenizer: Any = AutoTokenizer.from_pretrained(hub.source_of(name), trust_remote_code=False)
     require(
         len(tokenizer) > len(tokenizer.all_special_ids),

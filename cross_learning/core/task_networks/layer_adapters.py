@@ -60,7 +60,7 @@ class LayerAdapters(Adapters):
         super().__init__(network, count, 1, head.out_features, min(rank or _HEAD_RANK, head.in_features))
         self._head, self.directions = name, nn.Linear(head.in_features, self.slopes.shape[-1], bias=False)
         nn.init.orthogonal_(self.directions.weight)
-        self._lr_factor, self._names, self.updates = float(lr_factor), list[str](), nn.ModuleList()
+        self._lr_factor, self.layer_names, self.updates = float(lr_factor), list[str](), nn.ModuleList()
         require(self._merges_exactly(example), problem)
         if layers != "head":
             self._adapt_layers(layers, example, count, rank or _INNER_RANK)
@@ -76,9 +76,9 @@ class LayerAdapters(Adapters):
                 with evaluating(layer):
                     found[call.name] = update_for(layer, call.inputs[0], count, rank)
         updates = {name: update for name, update in found.items() if update is not None}
-        self._names = _chosen(layers, updates)
-        self.updates.extend(updates[name] for name in self._names)
-        self._passes = TwoPasses(network, calls, self._names)
+        self.layer_names = _chosen(layers, updates)
+        self.updates.extend(updates[name] for name in self.layer_names)
+        self._passes = TwoPasses(network, calls, self.layer_names)
         require(
             self._merges_exactly(example),
             f"With adapters in {layers}, this network gives other outputs than its merged copies. It may use a layer's "
@@ -105,7 +105,7 @@ class LayerAdapters(Adapters):
         at = self._central[0].get_submodule
         with contextlib.ExitStack() as hooks:
             hooks.enter_context(at(self._head).register_forward_pre_hook(lambda _, args: hidden.append(args[0])))
-            for name, update in zip(self._names, self.updates, strict=True):
+            for name, update in zip(self.layer_names, self.updates, strict=True):
 
                 def change(_: nn.Module, args: tuple[Tensor, ...], outputs: Tensor, update: Any = update) -> Tensor:
                     return update(args[0], outputs, domains)
@@ -117,7 +117,7 @@ class LayerAdapters(Adapters):
         hidden: list[Tensor] = []
         (network,), changes = self._central, self._changes(domains, hidden)
         with _uncompiled():
-            if self._names:
+            if self.layer_names:
                 central, outputs = self._passes(network, inputs, changes)
             else:
                 with changes:
@@ -128,7 +128,7 @@ class LayerAdapters(Adapters):
     def network(self, domain: int) -> nn.Module:
         """A copy of the central network with the domain's updates merged in."""
         merged = copy.deepcopy(self._central[0])
-        for name, update in zip(self._names, self.updates, strict=True):
+        for name, update in zip(self.layer_names, self.updates, strict=True):
             cast(Update, update).merge(merged.get_submodule(name), domain)
         head = merged.get_submodule(self._head)
         head.get_parameter("weight").add_(self.slopes[0, domain] @ self.directions.weight)
