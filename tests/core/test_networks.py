@@ -55,9 +55,14 @@ def test_of_several_outputs_the_logits_are_used(kind, always):
     ],
 )
 def test_torchvisions_networks_train_by_import_path(network):
-    images, model = torch.rand(2, 3, 64, 64), Consensus(**plain(network=network, lr=1e-4))
-    trainer().fit(model, datamodule({"a": (images, CLASSES[:2])}))
-    assert model(images, "a").shape == model.eval()(images, "a").shape == (2, 2)
+    """With one class in all images, a step of SGD moves the head's bias by lr times the other's mean probability."""
+    images, model = torch.rand(2, 3, 64, 64), Consensus(**plain(network=network, lr=1e-2))
+    model.build_for(data := datamodule({"a": (images, CLASSES[:2] * 0)}, classes=["x", "y"]))
+    head, logits = [layer for layer in model.central.modules() if isinstance(layer, nn.Linear)][-1], []
+    head.register_forward_hook(lambda layer, inputs, outputs: logits.append(outputs.detach()))
+    before = head.bias.detach().clone()
+    trainer().fit(model, data)
+    torch.testing.assert_close(head.bias - before, 1e-2 * logits[0].softmax(1)[:, 1].mean() * torch.tensor([1, -1]))
 
 
 def test_integers_reach_an_embedding_as_they_are():

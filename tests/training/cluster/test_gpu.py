@@ -9,6 +9,7 @@ import torch
 from lightning.pytorch.plugins import MixedPrecision
 
 import cross_learning
+from cross_learning.core.networks.built_in import alexnet
 from cross_learning.training.optimization import OPTIMIZERS
 from tests.helpers import (
     assert_same_state,
@@ -80,13 +81,21 @@ def test_a_run_goes_on_where_the_optimizer_becomes_fused(device):
     assert model.trainer.optimizers[0].param_groups[0]["fused"] and model.position == (3, 0)
 
 
-@pytest.mark.gpu
-def test_alexnet_has_a_deterministic_gradient(tree, cli):
-    options = "--model.network alexnet --data.image_size 96 --trainer.max_epochs 1 --trainer.deterministic true"
-    try:
-        assert "Devices: cuda:0, 1 rank." in cli(f"fit --data.root images {options}").out
-    finally:
-        torch.use_deterministic_algorithms(False)
+@pytest.mark.slow
+def test_alexnet_has_a_deterministic_gradient(device):
+    """It is that of torch's adaptive pooling, which CUDA refuses to compute in this mode."""
+
+    def gradient(network, device):
+        network.to(device).zero_grad()
+        network(images.to(device)).square().sum().backward()
+        return network.features[0].weight.grad.cpu().clone()
+
+    network, images = alexnet([3, 160, 160], 2, dropout=0, he_init=True), torch.rand(2, 3, 160, 160)
+    torch.use_deterministic_algorithms(True)
+    first, second = gradient(network, device), gradient(network, device)
+    network.avgpool = torch.nn.AdaptiveAvgPool2d(6)
+    assert torch.equal(first, second)
+    torch.testing.assert_close(first, gradient(network, "cpu"), rtol=0, atol=0.02 * first.abs().max().item())  # TF32
 
 
 @pytest.mark.slow
