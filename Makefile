@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run quick test test-cluster test-benchmarks lint slurm gpu
+.PHONY: run quick test test-cluster test-benchmarks test-lowest lint slurm gpu
 
 run: .venv/installed
 	$(BIN)/cross-learning demo
@@ -17,6 +17,9 @@ test-cluster: .venv/installed-dev
 
 test-benchmarks: .venv/installed-dev
 	$(BIN)/pytest -q -n 2 tests/benchmarks
+
+test-lowest: .venv-lowest/installed
+	.venv-lowest/bin/pytest -q -n 2 --dist loadgroup --ignore tests/training/cluster --ignore tests/benchmarks
 
 slurm: .venv/installed-dev
 	bash tests/training/cluster/slurm.sh $(BIN)/pytest -q -m slurm
@@ -39,3 +42,10 @@ $(BIN)/python:
 .venv/installed-dev: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install -q -e ".[dev]"
 	touch $@ .venv/installed
+
+# The lowest version of each dependency that pyproject.toml allows. pip cannot choose those, and uv can.
+.venv-lowest/installed: pyproject.toml
+	$(PYTHON) -m venv --clear .venv-lowest
+	.venv-lowest/bin/pip install -q uv
+	.venv-lowest/bin/uv pip install -q --python .venv-lowest --system-certs --resolution lowest-direct -e ".[test]"
+	touch $@
