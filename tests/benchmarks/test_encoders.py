@@ -3,6 +3,7 @@
 import pytest
 
 from benchmarks import encoders
+from tests.benchmarks.test_scripts import means, rows
 from tests.encoders import reviews, text_model
 
 
@@ -17,6 +18,8 @@ def test_text(tmp_path, capsys, monkeypatch):
     frame.assign(split=["train"] * 50 + ["test"] * 10).to_csv("sites/extra/fdu_mtl.csv")
     options = "--tokens 8 --seeds 1 --tuning_seeds 1 --methods pooled functional"
     encoders.main(f"text . work --encoder {text_model(tmp_path / 'bert')} {options}".split())
-    printed = capsys.readouterr().out
-    assert "| All 10 | The 9 new texts |" in printed
-    assert "| functional minus pooled |" in printed
+    table = rows(capsys)
+    assert table[0][-2:] == ["All 10", "The 9 new texts"]
+    errors = means(table, -2)
+    assert errors["functional minus pooled"] == pytest.approx(errors["functional"] - errors["pooled"], abs=0.11)
+    assert errors["pooled"] % 10 == 0  # two shops with five test texts each

@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from benchmarks import first_run, footprint
+from tests.benchmarks.test_scripts import means, rows
 
 pytestmark = pytest.mark.slow
 
@@ -13,14 +14,13 @@ def test_first_run(capsys, monkeypatch):
     for name in ("ANGLES", "PER_CLASS", "EPSILONS", "LRS"):
         monkeypatch.setattr(first_run, name, getattr(first_run, name)[:1])
     first_run.main(["screen", "--seeds", "1", "--epochs", "2"])
+    _, screened = rows(capsys)
+    extremes = [float(cell.split()[0]) for cell in screened[2:4]]
+    assert float(screened[7]) == pytest.approx(float(screened[6]) - max(extremes), abs=0.11)
     first_run.main(["confirm", "--seeds", "2", "--epochs", "2"])
-    firsts = [line.split(" | ")[0] for line in capsys.readouterr().out.splitlines() if line.startswith("| ")]
-    assert firsts[1] == "| (0, 15, 30, 45)" and firsts[3:] == [
-        "| cross-learning",
-        "| consensus",
-        "| agnostic",
-        "| fine-tuning",
-    ]
+    accuracies, leads = means(table := rows(capsys), 2), means(table, 3)
+    assert len(leads) == 3 and min(accuracies.values()) > 20  # chance is 10
+    assert leads == pytest.approx({name: accuracies["cross-learning"] - accuracies[name] for name in leads}, abs=0.16)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")

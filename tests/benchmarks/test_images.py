@@ -10,7 +10,7 @@ from benchmarks import adapters
 from benchmarks.paper import choices
 from benchmarks.paper.__main__ import main as paper
 from benchmarks.paper.report import report, report_training
-from tests.benchmarks.test_scripts import rows
+from tests.benchmarks.test_scripts import means, rows
 from tests.helpers import image_tree
 
 pytestmark = pytest.mark.slow
@@ -26,6 +26,8 @@ def test_the_papers_comparison_resumes_and_stands_beside_the_published_figures(c
     ]
     paper([*line.split(), "--only", "consensus", "functional 0.12"])
     results = [json.loads(line) for line in Path("work/results.jsonl").read_text().splitlines()]
+    hits = "".join(results[0]["hits"])
+    assert means(table)["consensus"] == pytest.approx(100 * hits.count("1") / len(hits), abs=0.051)
     assert len(results) == 14 and "Real World" in Path("work/paper.svg").read_text()
     assert results[2]["run"]["options"]["lr"] == pytest.approx(4 * results[0]["run"]["options"]["lr"])
 
@@ -65,9 +67,7 @@ def test_the_open_choices_go_by_validation_and_a_constraint_that_binds():
 
 
 def test_the_accuracy_with_adapters(tree, capsys):
-    adapters.main(["--accuracy", "images", "--seeds", "2", "--epochs", "1"])
-    assert [row[0] for row in rows(capsys)][2:] == [
-        "adapters in the head",
-        "adapters minus pooled",
-        "adapters minus copies",
-    ]
+    adapters.main(["--accuracy", "images", "--seeds", "1", "--epochs", "8"])
+    found = means(rows(capsys))
+    assert found["one pooled network"] == found["copies"] == found["adapters in the head"] == 100  # colour tells
+    assert found["adapters minus pooled"] == found["adapters minus copies"] == 0

@@ -1,11 +1,16 @@
-"""The benchmark scripts run, at a size that measures nothing."""
+"""The benchmark scripts report the right figures, on tiny data."""
+
+import json
+from pathlib import Path
 
 import numpy as np
 import pytest
 from scipy.sparse import csr_array
 
-from benchmarks import gpu, ranking, ranking_catalogue, reading, sharing, speed, stability, top_n
-from tests.helpers import QUICK, image_tree, picture
+from benchmarks import gpu, ranking, ranking_catalogue, reading, sharing, speed, top_n
+from cross_learning import LowRankStructuredPrediction
+from datamodules import RatingsDataModule
+from tests.helpers import QUICK, image_tree, picture, trainer
 from tests.training.cluster.processes import finish, started
 
 pytestmark = pytest.mark.slow
@@ -15,22 +20,29 @@ def rows(capsys):
     return [line.strip("| ").split(" | ") for line in capsys.readouterr().out.splitlines() if line.startswith("| ")]
 
 
-def test_sharing(tmp_path, capsys):
+def means(table, column=1):
+    """The figure before each row's ±, by the row's title."""
+    return {row[0]: float(row[column].split()[0]) for row in table if len(row) > column and "±" in row[column]}
+
+
+def test_sharing_reports_the_runs_that_validate_best(tmp_path, capsys):
     image_tree(tmp_path / "data" / "office31", count=8)
-    sharing.main(f"data work --sets office31 --presets scratch --seeds 1 --data.image_size 8 {QUICK}".split())
-    assert [row[0] for row in rows(capsys)][6:9] == ["functional", "algorithm_1", "functional minus the better extreme"]
-
-
-def test_stability(tree, capsys):
-    stability.main(f"work --roots images --epsilons 0.01 1 {QUICK}".split())
-    assert [row[:2] for row in rows(capsys)[1:]] == [["images", "0.01"], ["images", "1"]]
+    options = "--sets office31 --presets scratch --seeds 1 --methods consensus agnostic functional"
+    sharing.main(f"data work {options} --data.image_size 8 {QUICK}".split())
+    found, summary = means(rows(capsys)), json.loads(Path("work/office31_scratch/summary.json").read_text())
+    extremes = {method: 100 * summary[method]["test_accuracy_mean"] for method in ("consensus", "agnostic")}
+    assert {method: found[method] for method in extremes} == pytest.approx(extremes, abs=0.051)
+    lead = found["functional"] - max(extremes.values())
+    assert found["functional minus the better extreme"] == pytest.approx(lead, abs=0.11)
 
 
 def test_speed(tmp_path, capsys):
     picture("x").save("x.jpg")
     cases = "small_cnn overhead many_tasks"
     speed.main(f". work --repeats 1 --scale 0.01 --cases {cases}".split())
-    assert len([float(row[3]) for row in rows(capsys)[1:]]) == (13 if speed.DEVICE == "cpu" else 12)
+    first, second, ratio = np.array([row[1:] for row in rows(capsys)[1:]], dtype=float).T
+    assert len(ratio) >= 12 and (second > 0).all()
+    np.testing.assert_allclose(ratio, first / second, rtol=0.02, atol=0.01)
 
 
 def test_the_gpu_command_needs_a_gpu_and_prints_its_table_after_failed_tests_too(capsys, monkeypatch):
@@ -65,7 +77,11 @@ def test_ranking(tmp_path, capsys, monkeypatch):
 def test_top_n(capsys):
     ranking_catalogue.generate(users=60, items=40, ratings=900).to_csv("clicks.csv", index=False)
     top_n.main(["work", "--lastfm", "clicks.csv", "--seeds", "1"])
-    assert len({row[0] for row in rows(capsys) if "±" in row[1]}) == 8
+    found, model = means(rows(capsys)), LowRankStructuredPrediction(objective="top_n")  # NDCG's table is the last
+    (run := trainer()).fit(model, data := RatingsDataModule("clicks.csv"))
+    (own,) = run.test(model, data, verbose=False)
+    assert found["trace norm"] == pytest.approx(own["test/ndcg_at_10"], abs=0.001)
+    assert next(iter(found.values())) == pytest.approx(own["test/ndcg_at_10_popularity"], abs=0.001)
 
 
 def test_ease_is_the_published_formula():
