@@ -1,4 +1,4 @@
-"""What adapters cost beside one pooled network, and how accurate the small CNN is with them. See docs/adapters.md."""
+"""What adapters cost beside one pooled network, and how accurate the small CNN is with them. See docs/results.md."""
 
 import argparse
 import multiprocessing

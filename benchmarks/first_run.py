@@ -1,4 +1,4 @@
-"""Choose the example of `cross-learning demo`, and measure it, on other seeds than its own 0. See docs/commands.md.
+"""Choose the example of `cross-learning demo`, and measure it, on other seeds than its own 0. See docs/results.md.
 
 A seed draws both the split and the first weights. `screen` looks at validation samples only. Every method gets the same
 learning rates, and each extreme its best. An example qualifies if every multiplier ends above 0 on every seed, and the

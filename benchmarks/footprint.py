@@ -1,4 +1,4 @@
-"""The estimate of training's memory beside the measured peak, and what saving adds. Linux only. See docs/models.md."""
+"""The estimate of training's memory beside the measured peak, and what saving adds. Linux only. See docs/results.md."""
 
 import argparse
 import io

@@ -19,7 +19,7 @@ def run_tests() -> int:
 
 
 def main(args: list[str]) -> None:
-    """Print the table for docs/speed.md."""
+    """Print the table for docs/results.md."""
     if DEVICE != "cuda":
         raise SystemExit("error: torch finds no CUDA device. Check the driver, and that torch is a CUDA build.")
     started, failed = time.monotonic(), run_tests()

@@ -1,4 +1,4 @@
-"""Time training, caching and start-up against their references, side by side. See docs/speed.md."""
+"""Time training, caching and start-up against their references, side by side. See docs/results.md."""
 
 import argparse
 import multiprocessing

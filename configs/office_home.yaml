@@ -1,6 +1,6 @@
 # The run of "Multi-task Bias-Variance Trade-off Through Functional Constraints".
 #   cross-learning fit --config office_home --data.root DIR
-# docs/paper.md has the whole comparison, and the short runs behind our choices.
+# docs/results.md has the comparison, and how we made our choices.
 model:
   class_path: cross_learning.FunctionalCrossLearning
   init_args:

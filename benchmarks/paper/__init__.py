@@ -1,1 +1,1 @@
-"""The experiment of "Multi-task Bias-Variance Trade-off Through Functional Constraints". See docs/paper.md."""
+"""The experiment of "Multi-task Bias-Variance Trade-off Through Functional Constraints". See docs/results.md."""

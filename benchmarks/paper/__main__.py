@@ -10,7 +10,7 @@ from benchmarks.paper.runs import Runner
 
 
 def main(args: list[str] | None = None) -> None:
-    """Print the tables of docs/paper.md, and draw its figure."""
+    """Print the tables of docs/results.md, and draw its figure."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the tree, or a zip of it")
     parser.add_argument("work", type=Path, help="receives results.jsonl and paper.svg")
