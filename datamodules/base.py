@@ -20,9 +20,11 @@ from datamodules.errors import DataError, at_least
 from datamodules.folds import fold_stages
 from datamodules.held_out import HeldOut, Part
 from datamodules.loaders import Loaders, place_in_run
+from datamodules.names import find_names
+from datamodules.readers import LATEST, reader_numbered, version_in
 from datamodules.samples import STAGES, Samples
 from datamodules.sampling import RowSampler, StepSampler
-from datamodules.split import TRAIN, VAL, split, units_of
+from datamodules.split import TEST, TRAIN, VAL, split, units_of
 from datamodules.summary import summarize
 
 _EVALUATION_BATCH_FACTOR = 4
@@ -43,6 +45,7 @@ class SplitDataModule(LightningDataModule, abc.ABC):
         num_workers: Loader processes. Cached images and tables need none.
         train_on_val: Train on the validation samples too, so that there are none. The test set does not move.
         hold_out: Domains to leave out of training, for scoring the central network and adapting. No split moves.
+        reader: The version of the rules for reading and splitting. A stored run keeps its own.
     """
 
     _absent_label = float("nan")  # the target for a model's label that the data never names
@@ -59,6 +62,7 @@ class SplitDataModule(LightningDataModule, abc.ABC):
         num_workers: int = 0,
         train_on_val: bool = False,
         hold_out: Sequence[str] | None = None,
+        reader: int = LATEST,
     ) -> None:
         super().__init__()
         self.save_hyperparameters(ignore=["train", "val", "test"], logger=False)  # data sets are never stored
@@ -68,12 +72,14 @@ class SplitDataModule(LightningDataModule, abc.ABC):
         at_least(self.hparams, batch_size=1, train_per_class=1, val_per_class=0, num_workers=0, split_seed=0, draw=0)
         self.batch_size, self.num_workers = batch_size, num_workers
         self._split_options = (split_seed, test_fraction, val_fraction, train_per_class, val_per_class, draw)
-        self._train_on_val, self._held_out = train_on_val, HeldOut.named(hold_out)
-        self.hparams["hold_out"] = list(self._held_out.names) or None
+        self._train_on_val, self._named_held_out = train_on_val, HeldOut.named(hold_out)
+        self.hparams["hold_out"] = list(self._named_held_out.names) or None
+        self._reader = reader_numbered(reader)
         self._fold: tuple[int, int, bool] | None = None
         self._only_stage: str | None = None
         self._shuffled_batch_size: int | None = None
         self._model_spec: dict[str, Any] | None = None
+        self._model_domains: Sequence[str] = ()
         self._features: Any = None
         self._loaders = Loaders()
 
@@ -116,20 +122,35 @@ class SplitDataModule(LightningDataModule, abc.ABC):
         return self._samples.inputs
 
     @functools.cached_property
+    def _split(self) -> np.ndarray:
+        return split(self._source, *self._split_options, self._reader)
+
+    @property
+    def _held_out(self) -> HeldOut:
+        """The domains under `hold_out`, and those that start after the cut-off in time and are new to the model."""
+        named, source = self._named_held_out, self._source
+        if source.times is None or named.part or self._only_stage:
+            return named
+        late = np.setdiff1d(source.domains[self._split == TEST], source.domains[self._split == TRAIN])
+        new = [source.domain_names[i] for i in late]
+        new = [name for name, i in zip(new, find_names(new, self._model_domains), strict=True) if i < 0]
+        return HeldOut.named([*named.names, *new])
+
+    @functools.cached_property
     def _stages(self) -> np.ndarray:
         return self._held_out.stages(self._source, self._stages_of_all_domains())
 
     def _stages_of_all_domains(self) -> np.ndarray:
         if self._only_stage is not None and self._held_out.part is None:
             return np.full(len(self._source.domains), STAGES.index(self._only_stage))
-        stages = split(self._source, *self._split_options)
+        stages = self._split
         if self._fold is not None:
             fold, count, validate = self._fold
             seed, _, val_fraction, train_per_class, val_per_class, draw = self._split_options
-            stated = fold_stages(self._source, stages, fold, count, seed + ((draw + 1) << 48))
+            stated = fold_stages(self._source, stages, fold, count, seed + ((draw + 1) << 48), self._reader)
             val_fraction, val_per_class = (val_fraction, val_per_class) if validate else (0, None)
             samples = dataclasses.replace(self._source, stages=stated)
-            return split(samples, seed, 0, val_fraction, train_per_class, val_per_class, draw)
+            return split(samples, seed, 0, val_fraction, train_per_class, val_per_class, draw, self._reader)
         return np.where(stages == VAL, TRAIN, stages) if self._train_on_val else stages
 
     @functools.cached_property
@@ -156,9 +177,9 @@ class SplitDataModule(LightningDataModule, abc.ABC):
         samples, (rows, counts), model = self._samples, self._members("train"), self._model_spec
         if model is None:
             self._held_out.check(self._source)
-            samples.check_trainable(counts)
+            samples.check_trainable(counts + (self._fold is not None))  # a fold in time may precede a domain
         spec: dict[str, Any] = {"domains": samples.domain_names, "classes": samples.class_names}
-        spec["counts"] = counts.tolist()
+        spec |= {"counts": counts.tolist(), "reading": {"version": self._reader.version}}
         if samples.class_names:
             width = len(samples.class_names)
             cells = samples.domains[rows] * width + samples.targets[rows]
@@ -182,29 +203,35 @@ class SplitDataModule(LightningDataModule, abc.ABC):
             spec: The model's spec.
             new_domains: Accept domains that the model lacks. They come after its own, unless the data has all of those.
         """
-        samples = self._held_out.served(self._read_for(spec), self._source)
+        if (version := version_in(spec)) != self._reader.version:  # the model's split was drawn by its own rules
+            self._reader, self.hparams["reader"] = reader_numbered(version), version
+            self._forget("spec", "_source", "_split", "_samples")
+        samples, self._model_domains = self._read_for(spec), spec["domains"]
+        samples = self._held_out.served(samples, self._source)
         self._samples = in_model_terms(samples, spec, new_domains, self._absent_label)
         self._model_spec = spec
-        self._forget("spec", "_order")
+        self._forget("spec", "_stages", "_order")
 
     def use_all_for(self, stage: Literal["train", "test"]) -> None:
         """Put every sample in one stage in place of the split: to score a whole file, or to learn from all of it."""
         if stage not in ("train", "test"):
             raise DataError(f"stage is {stage!r}. Give train or test.")
         self._only_stage = stage
+        if self._model_spec is None:
+            self._forget("_samples", "_order")
         self._forget("spec", "_stages")
 
     def held_out(self, part: Part) -> Self:
         """The domains under `hold_out` alone: their "train" samples to train on, or their "test" or "all" to score."""
         self._held_out.check(self._source, asked_for=True)
         other = copy.copy(self)
-        other._held_out, other.trainer = dataclasses.replace(self._held_out, part=part), None
+        other._named_held_out, other.trainer = dataclasses.replace(self._held_out, part=part), None
         other._model_spec, other._fold, other._loaders = None, None, Loaders()
         other._forget("spec", "_samples", "_stages", "_order")
         return other
 
     def held_out_domains(self) -> list[str]:
-        """The names under `hold_out` that the data has."""
+        """The names under `hold_out` that the data has, and the domains that start after the cut-off in time."""
         return self._held_out.found(self._source)
 
     def use_fold(self, fold: int, count: int, validate: bool = False) -> None:

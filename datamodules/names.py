@@ -11,10 +11,15 @@ import numpy as np
 MISSING = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-", "\u2013", "\u2014"})
 
 
+def cased_key(name: str) -> str:
+    """Fold Unicode form, and the difference between spaces and underscores."""
+    return re.sub(r"[\s_]+", "_", unicodedata.normalize("NFKC", name).strip())
+
+
 @functools.lru_cache(maxsize=2**16)
 def name_key(name: str) -> str:
-    """Fold case, Unicode form, and the difference between spaces and underscores."""
-    return re.sub(r"[\s_]+", "_", unicodedata.normalize("NFKC", name).strip()).casefold()
+    """Fold case too."""
+    return cased_key(name).casefold()
 
 
 def natural_order(key: str) -> tuple[list[str | int], str]:

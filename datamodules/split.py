@@ -7,6 +7,7 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from datamodules.names import name_key
+from datamodules.readers import TODAY, Reader
 from datamodules.samples import FREE, Samples, fingerprints
 
 TRAIN, VAL, TEST, UNUSED = range(4)
@@ -26,27 +27,44 @@ def shuffled(samples: Samples, seed: int) -> np.ndarray:
     return order if np.diff(mixed[order]).all() else np.lexsort((samples.contents, mixed))
 
 
-def units_of(samples: Samples) -> np.ndarray:
-    """Number the sets of samples that must stay together: equal contents, equal groups, and chains of both."""
-    count = len(samples.domains)
-    if samples.groups is None and np.diff(np.sort(samples.contents)).all():
-        return np.arange(count)
-    links = []
-    for labels in (samples.contents, samples.groups):
-        if labels is not None:
-            _, first, inverse = np.unique(labels, return_index=True, return_inverse=True)
-            links.append(first[inverse])
+def linked(labellings: list[np.ndarray]) -> np.ndarray:
+    """Number the sets of samples that chains of equal labels connect."""
+    count, links = len(labellings[0]), []
+    for labels in labellings:
+        _, first, inverse = np.unique(labels, return_index=True, return_inverse=True)
+        links.append(first[inverse])
     ends = (np.tile(np.arange(count), len(links)), np.concatenate(links))
     return connected_components(coo_array((np.ones(len(ends[0])), ends), shape=(count, count)), directed=False)[1]
 
 
+def units_of(samples: Samples) -> np.ndarray:
+    """Number the sets of samples that must stay together: equal contents, equal groups, and chains of both."""
+    if samples.groups is None and np.diff(np.sort(samples.contents)).all():
+        return np.arange(len(samples.domains))
+    return linked([labels for labels in (samples.contents, samples.groups) if labels is not None])
+
+
 def _quotas(sizes: np.ndarray, fraction: float, ties: np.ndarray) -> np.ndarray:
-    """Round `fraction * sizes` (domains x strata) by largest remainder, leaving one sample of each behind."""
-    quotas = np.floor(sizes * fraction + 1e-9).astype(np.int64)
-    may_grow = quotas + 1 < sizes
-    order = np.lexsort((ties, np.round(quotas - sizes * fraction, 9), ~may_grow))
-    short = (sizes.sum(axis=1) * fraction + 0.5).astype(np.int64) - quotas.sum(axis=1)
-    return quotas + (may_grow & (order.argsort(axis=1) < short[:, None]))
+    """Round `fraction * sizes` (domains x strata), so that each domain and each stratum gives its share.
+
+    What rounding leaves a stratum short in one domain is owed in the next. Domains too small to give a sample take
+    turns. Every domain and every stratum keeps one.
+    """
+    totals, quotas = sizes.sum(axis=1), np.floor(sizes * fraction + 1e-9).astype(np.int64)
+    order = np.argsort(np.where(sizes > 0, ties, 0).max(axis=1))
+    order, wanted = order[totals[order] > 1], np.minimum((totals * fraction + 0.5).astype(np.int64), totals - 1)
+    small = order[wanted[order] == 0]
+    wanted[small] = np.diff((totals[small].cumsum() * fraction + 0.5).astype(np.int64), prepend=0)
+    owed, left = np.zeros(sizes.shape[1]), (sizes - quotas).sum(axis=0)
+    for domain in order:
+        owed += sizes[domain] * wanted[domain] / totals[domain] - quotas[domain]
+        if (short := wanted[domain] - quotas[domain].sum()) > 0:
+            free = np.flatnonzero((sizes[domain] * fraction > quotas[domain] + 1e-9) & (left > 1))
+            taken = free[np.lexsort((ties[domain, free], -owed[free].round(9)))[:short]]
+            quotas[domain, taken] += 1
+            owed[taken] -= 1
+            left[taken] -= 1
+    return quotas
 
 
 def strata_of(samples: Samples) -> tuple[np.ndarray, list[str]]:
@@ -101,19 +119,40 @@ def _draw(units: list[list[int]], cells: list[int], sizes: np.ndarray, quotas: n
 
 
 def latest(
-    samples: Samples, times: np.ndarray, unit_of: np.ndarray, pool: np.ndarray, fraction: float, most: int | None
+    samples: Samples, unit_of: np.ndarray, pool: np.ndarray, fraction: float, most: int | None, reader: Reader
 ) -> np.ndarray:
-    """Each domain's latest samples in the pool. Equal times stay together, and a group goes by its last time."""
+    """The samples of the pool from one cut-off on. Equal times stay together, and a group goes by its last time.
+
+    `most` is a number for each domain, in place of the fraction.
+    """
+    assert samples.times is not None
     last = np.full(unit_of.max() + 1, -np.inf)
-    np.maximum.at(last, unit_of, times)
-    pool = pool[np.lexsort((last[unit_of[pool]], samples.domains[pool]))]
+    np.maximum.at(last, unit_of, samples.times)
+    parts = samples.domains * (not reader.splits_all_domains_as_one)
+    pool = pool[np.lexsort((last[unit_of[pool]], parts[pool]))]
     taken = np.zeros(len(last), dtype=bool)
-    for rows in np.split(pool, np.flatnonzero(np.diff(samples.domains[pool])) + 1):
-        wanted = int(len(rows) * fraction + 0.5) if most is None else min(most, len(rows) // 2)
-        own = last[unit_of[rows]]
+    for rows in np.split(pool, np.flatnonzero(np.diff(parts[pool])) + 1):
+        own, domains = last[unit_of[rows]], len(np.unique(samples.domains[rows]))
+        wanted = int(len(rows) * fraction + 0.5) if most is None else min(most * domains, len(rows) // 2)
         if wanted and len(cuts := np.flatnonzero(own[1:] > own[:-1]) + 1):
             taken[unit_of[rows[cuts[np.abs(len(rows) - cuts - wanted).argmin()] :]]] = True
     return pool[taken[unit_of[pool]]]
+
+
+def leave_out_past(samples: Samples, stages: np.ndarray, stage: int, before: np.ndarray) -> None:
+    """Take out of a stage what is no later than the samples `before` it: the early part of a group that goes on."""
+    assert samples.times is not None
+    stages[(stages == stage) & (samples.times <= samples.times[before].max(initial=-np.inf))] = UNUSED
+
+
+def _train_every_domain(samples: Samples, stages: np.ndarray, unit_of: np.ndarray) -> None:
+    """A domain that starts among the validation samples trains on its first."""
+    assert samples.times is not None
+    rows = np.flatnonzero((stages == VAL) & ~np.isin(samples.domains, samples.domains[stages == TRAIN]))
+    first = np.full(len(samples.domain_names), np.inf)
+    np.minimum.at(first, samples.domains[rows], samples.times[rows])
+    earliest = rows[samples.times[rows] == first[samples.domains[rows]]]
+    stages[(stages == VAL) & np.isin(unit_of, unit_of[earliest])] = TRAIN
 
 
 def split(
@@ -124,6 +163,7 @@ def split(
     train_per_class: int | None = None,
     val_per_class: int | None = None,
     draw: int = 0,
+    reader: Reader = TODAY,
 ) -> np.ndarray:
     """Give each sample TRAIN, VAL, TEST or UNUSED. The test set is drawn first, so no limit or `draw` moves it."""
     strata, names = strata_of(samples)
@@ -144,11 +184,17 @@ def split(
             continue
         pool = order[stages[order] == TRAIN]
         if samples.times is not None:
-            stages[latest(samples, samples.times, unit_of, pool, fraction, per_class and per_class * width)] = stage
+            stages[latest(samples, unit_of, pool, fraction, per_class and per_class * width, reader)] = stage
+            if reader.splits_all_domains_as_one:
+                before = stages == TRAIN
+                if stage == VAL:
+                    _train_every_domain(samples, stages, unit_of)
+                leave_out_past(samples, stages, stage, before)
             continue
         sizes = np.bincount(cells[pool], minlength=len(samples.domain_names) * width).reshape(-1, width)
         ties = _mix(cell_keys, shuffle).reshape(-1, width)
-        quotas = _quotas(sizes, fraction, ties) if per_class is None else np.minimum(per_class, sizes // 2)
+        rounded = reader.quotas or _quotas
+        quotas = rounded(sizes, fraction, ties) if per_class is None else np.minimum(per_class, sizes // 2)
         if unit_of.max() + 1 == len(unit_of):  # every sample stands alone, which needs no loop
             stages[pool[place_among_equals(cells[pool]) < quotas.ravel()[cells[pool]]]] = stage
             continue

@@ -11,6 +11,7 @@ from cross_learning.cli.yaml_limits import MAX_BYTES, check_yaml, past_limit
 from cross_learning.errors import UsageError, require
 from cross_learning.files import write_text
 from cross_learning.presets import presets
+from datamodules.readers import WESTERN
 from datamodules.tables.text import read_text
 
 _INFINITY = re.compile(r"(?<![\w.\"'-])(?:inf|infinity)(?![\w\"']|\s*:)", re.IGNORECASE)
@@ -18,7 +19,7 @@ _WITH_EXPONENT = re.compile(r"[-+]?([0-9][0-9_]*\.?[0-9_]*|\.[0-9_]+)[eE][-+]?[0
 # YAML that has been cut short is often still valid, and would repeat a run with defaults for the lost options.
 _FIRST_LINE, _LAST_LINE = "# A run's options, down to the line that ends them.", "# End of the options."
 _SAVED_BY_FIRST_RELEASE = (
-    {"domain", "target", "task", "group", "ignore", "categorical", "decimal", "encoding", "split_seed", "draw"},
+    {"batch_size", "split_seed", "test_fraction", "val_fraction", "train_per_class", "val_per_class", "draw"},
     {"format", "user_column", "item_column", "rating_column", "decimal", "encoding", "split_seed", "halvings"},
 )
 
@@ -67,7 +68,7 @@ def _read_infinity(value: Any, key: str = "") -> Any:
 
 
 def keep_first_reader(data: Any) -> None:
-    """Give `reader: 1` to a data section that release 0.1.0 saved, which has all its other options written out."""
+    """Give `reader: 1` to a data section that was saved without one, and so has all its other options written out."""
     options = data.get("init_args") if isinstance(data, dict) else None
     if isinstance(options, dict) and any(saved <= options.keys() for saved in _SAVED_BY_FIRST_RELEASE):
         options.setdefault("reader", 1)
@@ -86,7 +87,7 @@ def read_config(name: str, section: str = "") -> dict[str, Any]:
         raise UsageError(f"--config {name} is neither a file nor a preset. The presets are {', '.join(presets())}.")
     if path.stat().st_size > MAX_BYTES:
         raise past_limit(path, "holds over 1 MiB")
-    check_yaml(text := read_text(path).text, path)
+    check_yaml(text := read_text(path, WESTERN), path)
     require(
         _LAST_LINE in text or not text.startswith(_FIRST_LINE),
         f"{path} has lost its end. Copy it again, or delete its first line if you shortened it.",

@@ -182,6 +182,9 @@ def _job_count(options: Options, store: Store, shard: slice) -> int:
 def _run(options: Options, args: Sequence[str], store: Store, helper: jobs.Job | None) -> Runner:
     """Do this process's runs, and those of its jobs."""
     settings = options.settings
+    if (store.folder / "sweep.json").exists() and "reader" in settings["data"]["init_args"]:
+        store.load()  # a sweep keeps its split
+        settings["data"]["init_args"]["reader"] = store.settings["data"].get("reader", 1)
     plan, shard, data = _plan(settings), parse_shard(settings["shard"]), instantiate(settings["data"])
     job = helper or jobs.Job(0, _job_count(options, store, shard), start=os.urandom(6).hex())
     make_trainer = _trainers(options, shard, job.index, job.count)

@@ -11,6 +11,7 @@ from sklearn.utils.validation import check_array, column_or_1d
 from cross_learning.errors import UsageError, require
 from datamodules.errors import some
 from datamodules.names import name_key
+from datamodules.tables.frames import as_pandas
 
 ONLY_DOMAIN = "all"
 """The one domain of an estimator without a `domain`."""
@@ -21,34 +22,32 @@ def as_frame(X: Any, domain: object = None) -> tuple[pd.DataFrame, bool]:
 
     A level of the index that is named like the `domain` becomes a column.
     """
-    if not isinstance(X, pd.DataFrame) and hasattr(X, "columns") and hasattr(X, "to_dict"):  # such as polars'
-        X = pd.DataFrame({name: np.asarray(X[name]) for name in X.columns})
-    if isinstance(X, pd.DataFrame):
+    if isinstance(X := as_pandas(X), pd.DataFrame):
         require(X.size, f"X has the shape {X.shape}. Give at least one row and one column.")
         if isinstance(domain, str) and domain in X.index.names and domain not in X.columns:
             X = X.reset_index(domain)
-        frame, named = X, any(isinstance(name, str) for name in X.columns)
-        if pd.api.types.is_integer_dtype(X.columns):
-            frame = X.sort_index(axis=1) if set(X.columns) == set(range(X.shape[1])) else X
+        named = set(X.columns) != set(range(X.shape[1]))
+        frame = X if named else X.sort_index(axis=1)
+        if isinstance(domain, numbers.Integral) and 0 <= int(domain) < X.shape[1]:
             require(
                 domain not in frame.columns or list(frame.columns).index(domain) == domain,
                 f"`domain` is {domain}, which is one column's number and another's position. Give the columns names.",
             )
     else:
-        if isinstance(X, list) and np.asarray(X).dtype.kind == "U":  # which would turn its numbers into text
+        if isinstance(X, list) and np.asarray(X).dtype.kind in "Uf":  # which may turn its ids into text or floats
             X = np.array(X, dtype=object)
         frame, named = pd.DataFrame(check_array(X, dtype=None, ensure_all_finite=False, input_name="X")), False
         if isinstance(domain, numbers.Integral) and -frame.shape[1] <= int(domain) < frame.shape[1]:
             frame.isetitem(int(domain), frame.iloc[:, int(domain)].convert_dtypes())  # site 1, not 1.0
     headings = [str(name) if named else f"x{i}" for i, name in enumerate(frame.columns)]
-    return frame.set_axis(headings, axis=1).infer_objects(), named
+    return frame.set_axis(headings, axis=1), named
 
 
 def heading_of(column: object, headings: Sequence[str], option: str) -> str:
     """The heading that an option means, by name or by position."""
     if isinstance(column, numbers.Integral) and -len(headings) <= int(column) < len(headings):
         return headings[int(column)]
-    found = [heading for heading in headings if isinstance(column, str) and name_key(heading) == name_key(column)]
+    found = [heading for heading in headings if name_key(heading) == name_key(str(column))]
     if not found:
         raise UsageError(
             f"`{option}` is {column!r}, and X has the columns {some(headings)}. Name one, or its position."

@@ -60,19 +60,24 @@ def _number(graph: Graph, values: str, column: Column) -> str:
         ]
         for outside, end in zip(beyond, column["range"], strict=True):
             values = graph("Where", outside, float(end), values)
-    return graph("Unsqueeze", graph("Where", missing, float(column["mean"]), values), [1])
+    return _input(graph, values, missing, column)
+
+
+def _input(graph: Graph, values: str, missing: str, scaling: Column) -> str:
+    values = graph("Sub", values, float(scaling.get("offset", 0)))
+    return graph("Unsqueeze", graph("Where", missing, float(scaling["mean"]), values), [1])
 
 
 def _date(graph: Graph, texts: str, column: Column) -> list[str]:
     """Text that is neither a date nor missing gives NaN, so that the row has no prediction in place of a wrong one."""
-    days = text.days_of(graph, texts)
+    days = text.days_of(graph, texts, zoned=column.get("zone") not in (None, "UTC", "+00:00"))
     missing, parts = graph.among(text.fold(graph, texts, []), list(map(text.folded, column["missing"]))), []
     for part in column["parts"]:
         values = days
         if part["period"] is not None:
             turns = graph("Add", graph("Div", days, float(part["period"])), 0.25 if part["wave"] == "cos" else 0.0)
             values = graph("Sin", graph("Mul", graph("Sub", turns, graph("Floor", turns)), 2 * math.pi))
-        parts.append(graph("Unsqueeze", graph("Where", missing, float(part["mean"]), values), [1]))
+        parts.append(_input(graph, values, missing, part))
     return parts
 
 

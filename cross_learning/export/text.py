@@ -67,9 +67,14 @@ def fold(graph: Graph, texts: str, known: Iterable[str]) -> str:
     return graph("Gather", _rejoined(graph, distinct, None, " "), places)
 
 
-def days_of(graph: Graph, texts: str) -> str:
-    """Days since 1970 for texts such as 2024-03-01 or 2024-03-01 12:30:00, in UTC. NaN for any other text."""
+def days_of(graph: Graph, texts: str, zoned: bool) -> str:
+    """Days since 1970 for texts such as 2024-03-01 or 2024-03-01 12:30:00Z. NaN for any other text.
+
+    Where training was `zoned` other than in UTC, the Z or +00:00 is needed, since a time without would be in that zone.
+    """
     valid = graph("RegexFullMatch", texts, pattern=_DATE + _TIME)
+    if zoned:
+        valid = graph("And", valid, graph("RegexFullMatch", texts, pattern=r".*(Z|\+00:00) *"))
     texts = graph("Where", valid, texts, graph.constant("1970-01-01"))
     for mark in ("+00:00", "-", "T", ":", "Z"):
         texts = _rejoined(graph, texts, mark, " ")

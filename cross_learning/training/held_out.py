@@ -16,12 +16,13 @@ STAGE = "held_out"
 
 def named(data: Any) -> bool:
     """Whether a datamodule holds any domain out."""
-    return hasattr(data, "held_out") and bool(data.hparams.get("hold_out"))
+    options = data.hparams if hasattr(data, "held_out") else {}
+    return bool(options.get("hold_out") or (options.get("time") and data.held_out_domains()))
 
 
 def to_adapt_to(data: Any) -> Any:
     """The held-out domains' training samples or, if no domain is held out, the data as it is."""
-    if not named(data):
+    if not (hasattr(data, "held_out") and data.hparams.get("hold_out")):
         return data
     part = data.held_out("train")
     require(len(part.sample_ids("train")), "The held-out domains have no training samples. Mark some as train.")

@@ -7,6 +7,7 @@ from pathlib import Path, PurePosixPath
 from datamodules.errors import DataError
 from datamodules.images.files import Listing
 from datamodules.names import MISSING, name_key
+from datamodules.readers import TODAY, WESTERN, Reader
 from datamodules.samples import STAGE_NAMES
 from datamodules.tables.sources import read_table
 from datamodules.tables.text import read_text
@@ -15,9 +16,9 @@ _COLUMNS = ("path", "domain", "label", "split", "group")
 _LIST_NAME = re.compile(rf"(.+)[_-]({'|'.join(STAGE_NAMES)})\.txt", re.IGNORECASE)
 
 
-def read_manifest(manifest: Path, root: Path, label_sets: bool) -> Listing:
+def read_manifest(manifest: Path, root: Path, label_sets: bool, reader: Reader = TODAY) -> Listing:
     """Read a CSV with the columns path, domain, label and optionally split and group, or a folder of list files."""
-    listing = _read_lists(manifest, root) if manifest.is_dir() else _read_csv(manifest, root, label_sets)
+    listing = _read_lists(manifest, root) if manifest.is_dir() else _read_csv(manifest, root, label_sets, reader)
     folders = {folder: _respell(root, folder) for folder in set(map(posixpath.dirname, listing.paths))}
     listing.paths = [posixpath.join(folders[folder], name) for folder, name in map(posixpath.split, listing.paths)]
     if not any((root / path).exists() for path in listing.paths):
@@ -39,8 +40,8 @@ def _respell(root: Path, folder: str) -> str:
     return found.as_posix() if folder else ""
 
 
-def _read_csv(manifest: Path, root: Path, label_sets: bool) -> Listing:
-    table = read_table(manifest, ["path", "domain", "label"])
+def _read_csv(manifest: Path, root: Path, label_sets: bool, reader: Reader) -> Listing:
+    table = read_table(manifest, ["path", "domain", "label"], reader=reader)
     paths = [PurePosixPath(path.replace("\\", "/")).as_posix() for path in table.text("path")]
     first: dict[str, int] = {}
     for row, path in enumerate(paths):
@@ -63,7 +64,7 @@ def _read_lists(folder: Path, root: Path) -> Listing:
     for file in sorted(folder.iterdir()):
         if file.name.startswith(".") or not (named := _LIST_NAME.fullmatch(file.name)):
             continue
-        for number, line in enumerate(read_text(file).text.splitlines(), 1):
+        for number, line in enumerate(read_text(file, WESTERN).splitlines(), 1):
             if text := re.sub(r"[\s,;]+[0-9]+$", "", line.strip()):
                 path = PurePosixPath(text.replace("\\", "/"))
                 if not path.parent.name:

@@ -78,7 +78,7 @@ class DomainFolderDataModule(SplitDataModule):
     def _list(self) -> Listing:
         if self.manifest is None:
             return list_tree(self._folder())
-        return read_manifest(self.manifest, self._folder(), label_sets=self.label_separator is not None)
+        return read_manifest(self.manifest, self._folder(), self.label_separator is not None, self._reader)
 
     def _read(self) -> Samples:
         listing = self._list()

@@ -17,7 +17,7 @@ from datamodules.tables.numbers import is_number
 from datamodules.tables.rules import Rules
 from datamodules.tables.sources import PARQUET
 from datamodules.tables.table import Table
-from datamodules.tables.text import read_text
+from datamodules.tables.text import Encoding, read_text
 
 Format = Literal["csv", "movielens", "jester", "sushi_scores", "sushi_orders"]
 
@@ -58,10 +58,12 @@ def read_ratings(
     format: Format | None = None,
     columns: Sequence[str | None] = (),
     rules: Rules | None = None,
-    encoding: str | None = None,
+    encoding: Encoding = None,
 ) -> Ratings:
     """Read one file. `columns` are the headings of a plain table: user, item, rating and time."""
-    format, rules = format or _detect_format(path, encoding), rules or Rules()
+    rules = rules or Rules()
+    encoding = encoding or rules.reader.encodings
+    format = format or _detect_format(path, encoding)
     headings = Headings._make([*columns, *Headings()[len(columns) :]])
     if format == "csv":
         ratings = read_triples(path, headings, rules, encoding)
@@ -74,7 +76,7 @@ def read_ratings(
     return ratings if headings.time else replace(ratings, read_times=None)
 
 
-def _detect_format(path: Path, encoding: str | None) -> Format:
+def _detect_format(path: Path, encoding: Encoding) -> Format:
     for pattern, format in _FILE_NAMES:
         if format and re.fullmatch(pattern, path.name.lower()):
             return format
@@ -82,13 +84,13 @@ def _detect_format(path: Path, encoding: str | None) -> Format:
         return "jester"
     if path.suffix.lower() in (*PARQUET, *workbooks.SUFFIXES):
         return "jester" if path.name.lower().startswith("jester") else "csv"
-    lines = [line for line in read_text(path, encoding).text[: 2**14].splitlines() if line.strip()]
+    lines = [line for line in read_text(path, encoding)[: 2**14].splitlines() if line.strip()]
     if path.name.lower().startswith("jester") and not any("item" in line.lower() for line in lines):
         return "jester"
     return "jester" if lines and re.fullmatch(r"[-0-9.,;\s]{100,}", lines[0]) else "csv"
 
 
-def _movielens(path: Path, rules: Rules, encoding: str | None) -> Ratings:
+def _movielens(path: Path, rules: Rules, encoding: Encoding) -> Ratings:
     columns = ["user", "item", "rating", "time"]
     table = _table(path, rules, encoding, columns)
     _checked(table, slice(2), lambda ids: (ids >= 0) & (ids % 1 == 0), "a whole number")
@@ -96,7 +98,7 @@ def _movielens(path: Path, rules: Rules, encoding: str | None) -> Ratings:
     return replace(from_triples(table, Headings()), titles=titles_in(path.with_name("u.item"), "|"))
 
 
-def _jester(path: Path, rules: Rules, encoding: str | None) -> Ratings:
+def _jester(path: Path, rules: Rules, encoding: Encoding) -> Ratings:
     table = _table(path, rules, encoding)
     if len(table.columns) < 3:
         raise table.error(0, "a Jester row is a count and then a rating per joke. Check the file, or set `format`.")
@@ -109,7 +111,7 @@ def _jester(path: Path, rules: Rules, encoding: str | None) -> Ratings:
     return _from_matrix(path, matrix, unrated=99, first_item=1, titles={})
 
 
-def _sushi_scores(path: Path, rules: Rules, encoding: str | None) -> Ratings:
+def _sushi_scores(path: Path, rules: Rules, encoding: Encoding) -> Ratings:
     table = _table(path, rules, encoding)
     matrix = _checked(table, slice(None), lambda r: np.isin(r, range(-1, 5)), "from 0 to 4, or -1 for unrated")
     titles = titles_in(path.with_name("sushi3.idata"), "\t")
@@ -123,9 +125,9 @@ def _sushi_scores(path: Path, rules: Rules, encoding: str | None) -> Ratings:
     return ratings
 
 
-def _sushi_orders(path: Path, rules: Rules, encoding: str | None) -> Ratings:
+def _sushi_orders(path: Path, rules: Rules, encoding: Encoding) -> Ratings:
     """An order of k items becomes the ratings k - 1 down to 0."""
-    lines = (re.findall(r'[^\s",;|]+', line) for line in read_text(path, encoding).text.splitlines())
+    lines = (re.findall(r'[^\s",;|]+', line) for line in read_text(path, encoding).splitlines())
     line, header = next(((n, cells) for n, cells in enumerate(lines, 1) if _mostly_numbers(cells)), (1, []))
     if len(header) != 2 or not re.fullmatch("[0-9]{1,4}", header[0]):
         raise DataError(f"{path}, line {line}: the header, such as '100 1', is missing. Restore it.")
@@ -151,7 +153,7 @@ def _mostly_numbers(cells: Sequence[str]) -> bool:
     return 2 * sum(map(is_number, cells)) > sum(map(bool, cells))
 
 
-def _table(path: Path, rules: Rules, encoding: str | None, columns: Sequence[str] = (), skip: int = 0) -> Table:
+def _table(path: Path, rules: Rules, encoding: Encoding, columns: Sequence[str] = (), skip: int = 0) -> Table:
     table = read_headless(path, encoding, _mostly_numbers, columns, skip=skip)
     table.rules = rules
     return table

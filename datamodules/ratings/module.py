@@ -17,8 +17,9 @@ from datamodules.errors import DataError, at_least
 from datamodules.ratings.files import Format, Ratings, find_ratings, read_ratings
 from datamodules.ratings.histories import Histories
 from datamodules.ratings.splitting import dense, fingerprint, halve
+from datamodules.readers import LATEST, reader_numbered
 from datamodules.samples import STAGES
-from datamodules.tables.rules import LATEST, Rules, as_texts
+from datamodules.tables.rules import Rules, as_texts
 
 ENOUGH_USERS = 10_000  # with fewer training users, each is split into halves several times to make more examples
 MAX_HALVINGS = 16
@@ -60,7 +61,7 @@ class RatingsDataModule(LightningDataModule):
             By default once from 10,000 training users, and up to 16 times for fewer.
         missing: What marks a missing cell, such as -1. Once given, words such as NA are ids unless listed.
         merge_spellings: Take ids such as 7 and 7.0 for one.
-        reader: The version of the rules for reading. Runs of release 0.1.0 have 1, and keep it.
+        reader: The version of the rules for reading. A stored run keeps its own.
         time_column: Heading in a plain CSV; by default a usual one, such as timestamp. With null, times are not used.
     """
 
@@ -94,7 +95,8 @@ class RatingsDataModule(LightningDataModule):
             raise DataError(
                 f"`val_fraction` is {val_fraction}, `test_fraction` {test_fraction}. Give shares that sum to below 1."
             )
-        self._rules = Rules(reader, None if missing is None else tuple(as_texts(missing)), merge_spellings, decimal)
+        markers = None if missing is None else tuple(as_texts(missing))
+        self._rules = Rules(reader_numbered(reader), markers, merge_spellings, decimal)
         self._within_users = False
 
     def split_within_users(self, wanted: bool) -> None:

@@ -14,6 +14,7 @@ from datamodules.errors import DataError, some
 from datamodules.names import name_key
 from datamodules.rating_headings import DEFAULTS, usual_heading
 from datamodules.ratings.ratings import Ratings
+from datamodules.readers import WESTERN, Reader
 from datamodules.tables.dates import read_dates
 from datamodules.tables.features import holds_dates
 from datamodules.tables.header import NoHeader
@@ -23,7 +24,7 @@ from datamodules.tables.rules import Rules
 from datamodules.tables.sources import read_table
 from datamodules.tables.spellings import leave_out_missing, read_names
 from datamodules.tables.table import Table
-from datamodules.tables.text import read_text
+from datamodules.tables.text import Encoding, read_text
 from datamodules.tables.wild import note_markers
 
 
@@ -36,12 +37,12 @@ class Headings(NamedTuple):
     time: str | None = "time"
 
 
-def read_triples(path: Path, headings: Headings, rules: Rules, encoding: str | None) -> Ratings:
+def read_triples(path: Path, headings: Headings, rules: Rules, encoding: Encoding) -> Ratings:
     """Read a table with the given headings. The default ones may be spelt as they usually are, or be left out."""
     try:
-        table = read_table(path, _required(headings), encoding)
+        table = read_table(path, _required(headings), encoding, reader=rules.reader)
     except NoHeader as error:
-        table, headings = _read_under_usual_headings(path, headings, encoding, error)
+        table, headings = _read_under_usual_headings(path, headings, encoding, rules.reader, error)
     table.rules = rules
     if headings.rating:
         note_markers(table, headings.rating, table.numbers(headings.rating, allow_missing=True))
@@ -57,7 +58,7 @@ def _required(headings: Headings) -> list[str]:
 
 
 def _read_under_usual_headings(
-    path: Path, headings: Headings, encoding: str | None, error: NoHeader
+    path: Path, headings: Headings, encoding: Encoding, reader: Reader, error: NoHeader
 ) -> tuple[Table, Headings]:
     usual = {role: usual_heading(role, error.nearest) for role in DEFAULTS if getattr(headings, role) == role}
     found = Headings(*(usual.get(role) or headings[i] or role for i, role in enumerate(DEFAULTS[:2])))
@@ -69,7 +70,7 @@ def _read_under_usual_headings(
         table = read_headless(path, encoding, lambda row: _is_row(_cells(row), found), [*names, "time"], len(names))
         named = f"The file has no header, so its first {'three' if found.rating else 'two'} columns"
     elif found != headings and (found.rating or set(map(name_key, found[:2])) <= set(map(name_key, error.nearest))):
-        table, named = read_table(path, _required(found), encoding), some(list(filter(None, found[:3])))
+        table, named = read_table(path, _required(found), encoding, reader=reader), some(list(filter(None, found[:3])))
     else:
         raise error
     if found.rating:
@@ -152,7 +153,7 @@ def titles_in(path: Path, delimiter: str) -> dict[str, str]:
     """The first two fields of each line of an optional item file."""
     if not path.is_file():
         return {}
-    fields = (line.split(delimiter) for line in read_text(path).text.splitlines())
+    fields = (line.split(delimiter) for line in read_text(path, WESTERN).splitlines())
     return {cells[0].strip(): cells[1].strip() for cells in fields if len(cells) > 1}
 
 
@@ -160,7 +161,7 @@ def titles_beside(path: Path) -> dict[str, str]:
     """The titles in the item file that the larger MovieLens sets put beside their ratings."""
     for file in (path.with_name("movies.csv"), path.with_name("items.csv")):
         try:
-            table = read_table(file, ["title"])
+            table = read_table(file, ["title"], WESTERN)
         except DataError:  # titles are optional
             continue
         ids = usual_heading("item", table.columns) or table.columns[0]

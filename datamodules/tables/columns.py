@@ -8,9 +8,10 @@ in the checkpoint and says all that is needed to encode raw cells. Every entry h
     kind        "number", "category" or "date"
     missing     the texts that mean a missing cell, in lower case
 
-A number gives one input, the number itself:
+A number gives one input, the number itself less any `offset`:
 
-    mean, std   for standardising, which the network does; `mean` also fills missing cells
+    offset      only where the numbers differ in digits that float32 would lose
+    mean, std   of the input, for standardising, which the network does; `mean` also fills missing cells
     missing_numbers   numbers that mean a missing cell, such as -9999
     range       [least, greatest] of the ordinary training cells
     limits      [low, high] or None; a cell below low becomes range[0], and one above high becomes range[1]
@@ -25,7 +26,10 @@ A date is read as days since 1970-01-01 (UTC, with the time of day as a fraction
 
     parts       [{"period", "wave", "mean", "std"}]. With period None the input is the days themselves. Otherwise it
                 is wave ("sin" or "cos") of 2 pi days / period. A missing date gives each part's mean.
+                The days may have an `offset` too.
     day_first   whether 01/02/2020 is the first of February; None where training had no such dates
+    zone        of a time that names none; None where training had none, so that the clock's time counts
+    latest      the last day that a year of two digits can mean
 
 Older checkpoints hold only `name` with `mean` and `std`, or `name` with `categories` and `rare`. `completed` fills in
 the rest.
@@ -36,6 +40,7 @@ from typing import Any
 
 import numpy as np
 
+from datamodules.readers import Reader, reader_numbered
 from datamodules.tables import dates, wild
 from datamodules.tables.features import Feature
 from datamodules.tables.rules import Rules
@@ -45,12 +50,13 @@ Features = Mapping[str, Feature]
 MAX_CATEGORIES = 1000
 KEPT_CATEGORIES = 255  # of a column that has more than MAX_CATEGORIES
 _MOST_LEVELS = 100
+_FAR = 1e4  # numbers whose mean is this many deviations have only a thousand steps of float32 in each
 _ROWS_AT_ONCE = 8192  # so that the rows being filled stay in the processor's cache
 
 
 def completed(encoding: Encoding) -> Encoding:
     """An encoding with every key, also if it comes from an older checkpoint."""
-    full, rules = [], Rules(version=1)
+    full, rules = [], Rules(reader_numbered(1))
     for column in encoding:
         defaults: dict[str, Any] = {}
         if "kind" not in column and "categories" in column:
@@ -76,29 +82,33 @@ def fit_encoding(features: Features, rows: np.ndarray, rules: Rules, clip_wild: 
         values = feature.values[rows]
         if feature.kind == "category":
             column |= _fit_categories(feature, values)
+            column["missing"] = sorted(set(markers) - {key.casefold() for key in feature.keys if key})
         elif feature.kind == "date":
             days = values[~np.isnan(values)]
-            parts = [part | _scaling(dates.part_of(days, part)) for part in dates.parts_for(days)]
-            column |= {"parts": parts, "day_first": feature.day_first}
+            parts = [part | _scaling(dates.part_of(days, part), rules.reader) for part in dates.parts_for(days)]
+            column |= {"parts": parts} | feature.settings
         else:
-            column |= _fit_number(values[~np.isnan(values)], clip_wild) | {"missing_numbers": rules.missing_numbers}
+            column |= _fit_number(values[~np.isnan(values)], clip_wild, rules.reader)
+            column |= {"missing_numbers": rules.missing_numbers}
         encoding.append(column)
     return encoding
 
 
-def _scaling(values: np.ndarray) -> dict[str, float]:
-    mean, std = (values.mean(), values.std()) if len(values) else (0, 0)
-    return {"mean": float(mean), "std": float(std) if std > 1e-7 * abs(mean) else 1.0}
+def _scaling(values: np.ndarray, reader: Reader) -> dict[str, float]:
+    mean, std = (float(values.mean()), float(values.std())) if len(values) else (0.0, 0.0)
+    exact = reader.precision == np.float64
+    std = std if std > (1e-14 if exact else 1e-7) * abs(mean) else 1.0
+    return {"offset": mean, "mean": 0.0, "std": std} if exact and abs(mean) > _FAR * std else {"mean": mean, "std": std}
 
 
-def _fit_number(values: np.ndarray, clip_wild: bool) -> dict[str, Any]:
-    low, high, certain = wild.ordinary_range(values)
+def _fit_number(values: np.ndarray, clip_wild: bool, reader: Reader) -> dict[str, Any]:
+    low, high, certain = wild.ordinary_range(values, reader)
     ends = [float(values.min()), float(values.max())] if len(values) else [0.0, 0.0]
-    if not (certain and clip_wild):
-        return _scaling(values) | {"range": ends, "limits": None}
+    if not (certain and clip_wild and reader.finds_wild_cells):
+        return _scaling(values, reader) | {"range": ends, "limits": None}
     if [low, high] != ends:
         values = values[(values >= low) & (values <= high)]
-    return _scaling(values) | {"range": [low, high], "limits": wild.limits_of(low, high)}
+    return _scaling(values, reader) | {"range": [low, high], "limits": wild.limits_of(low, high)}
 
 
 def _fit_categories(feature: Feature, codes: np.ndarray) -> dict[str, Any]:
@@ -151,7 +161,7 @@ def encode_in_chunks(features: Features, encoding: Encoding, count: int, size: i
                 inputs[own >= 0, start + own[own >= 0]] = 1
                 continue
             for i, (values, scaling) in enumerate(zip(_numbers(cells, column), inputs_of(column), strict=True)):
-                inputs[:, start + i] = np.where(np.isnan(values), scaling["mean"], values)
+                inputs[:, start + i] = np.where(np.isnan(values), scaling["mean"], values - scaling.get("offset", 0))
         yield inputs
 
 

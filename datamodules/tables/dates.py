@@ -1,7 +1,9 @@
 """Read dates as days since 1970, and say which inputs they become."""
 
 import re
+import time
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -20,6 +22,10 @@ _IN_WORDS = (
 )
 _DATE = re.compile(rf"[0-9]{{4}}[-/.][0-9]{{1,2}}[-/.][0-9]{{1,2}}{_TIME}|{_YEAR_LAST}|{_IN_WORDS}", re.IGNORECASE)
 _YEAR_FIRST = r"[0-9]{4}(?:[-/.][0-9]{1,2}|[0-9]{4}|-?Q[1-4])"
+_COMPACT = r"^((?:19|20)[0-9]{2})(0[1-9]|1[0-2])([0-3][0-9])((?:[0-9]{4}|[0-9]{6})?)(?:\.0)?$"
+_ZONE = r"(?i)(?<=[0-9]:[0-9]{2})(?:\.[0-9]+)?(?: ?[ap]m)? ?(Z|UTC|GMT|[-+][0-9]{2}(?::?[0-9]{2})?)$"
+_SEVERAL = "several"  # in place of a zone
+_CENTURY = 36525
 _EPOCH = pd.Timestamp(0, tz="UTC")
 _YEAR, _WEEK, _DAY = 365.2425, 7.0, 1.0
 
@@ -29,11 +35,71 @@ def is_date(cell: str) -> bool:
     return bool(_DATE.fullmatch(cell)) and not is_number(cell)
 
 
-def read_dates(table: Table, name: str, usual_order: bool | None = None) -> tuple[np.ndarray, bool | None]:
-    """Each cell as days since 1970, NaN where missing, and whether the day comes first in cells like 01/02/2020."""
+def is_compact_date(cell: str) -> bool:
+    """Whether a cell is a date in digits alone, such as 20091231."""
+    return bool(re.match(_COMPACT, cell))
+
+
+def read_dates(table: Table, name: str, trained: Mapping[str, Any] | None = None) -> tuple[np.ndarray, dict[str, Any]]:
+    """Each cell as days since 1970, NaN where missing, and the settings under which a model reads later cells.
+
+    `trained` is the column's entry in a model's encoding, which `columns` describes.
+    """
+    given = {**table.rules.reader.date_settings, **(trained or {})}
+    parts = [_read_clock(part, name, given.get("day_first")) for part in table.by_file or [table]]
+    orders = {order for _, order in parts} - {None}
+    cells = pd.concat([cells for cells, _ in parts], ignore_index=True)
+    days, zone = _in_utc(table, name, cells, given)
+    latest = given["latest"] if "latest" in given else _latest(table, name, days, cells["short"].to_numpy())
+    if latest is not None:
+        days = np.where(cells["short"], days - _CENTURY * np.ceil((days - latest) / _CENTURY), days)
+    if "latest" not in given:  # later cells may go on into the near future, but not wrap around into the training years
+        first, last = np.fmin.reduce(days), np.fmax.reduce(days)
+        latest = float(max(last, min((first + last + _CENTURY) / 2, (_today() // _YEAR + 10) * _YEAR)))
+    return days, {"day_first": orders.pop() if len(orders) == 1 else None, "zone": zone, "latest": latest}
+
+
+def _today() -> float:
+    return time.time() // 86400 + 2  # which has not ended in any zone
+
+
+def _latest(table: Table, name: str, days: np.ndarray, short: np.ndarray) -> float:
+    """Years of two digits lie in the past, unless they run on from the present."""
+    ahead = (days[short] - _today() + _CENTURY / 2) % _CENTURY - _CENTURY / 2
+    if (soon := (ahead > 0) & (ahead < 2 * _YEAR)).any() and (np.abs(ahead + _YEAR) <= _YEAR).any():
+        row = int(np.flatnonzero(short)[soon.argmax()])
+        raise table.error(row, f"{table.cell(name, row)!r} in {name!r} may be in either century. Write years in full.")
+    return _today()
+
+
+def _in_utc(table: Table, name: str, cells: pd.DataFrame, given: Mapping[str, Any]) -> tuple[np.ndarray, str | None]:
+    """The days, with times that have no zone taken to be in training's. If that had none, the clock's time counts."""
+    days, offsets = cells["days"].to_numpy(copy=True), cells["offset"].dropna().unique()
+    shown = _SEVERAL if len(offsets) > 1 else next(iter(offsets), None)
+    zone = given.get("zone", table.zones.get(table.heading(name), shown))
+    if zone is None:
+        minutes = {offset: int(offset[:3]) * 60 + int(offset[0] + offset[4:]) for offset in offsets}
+        return days + cells["offset"].map(minutes).to_numpy(np.float64, na_value=0) / 1440, None
+    if zone != "UTC" and (naive := cells["offset"].isna().to_numpy() & ~np.isnan(days)).any():
+        if zone == _SEVERAL:
+            row = int(naive.argmax())
+            raise table.error(row, f"{name!r} has no time zone here, and several elsewhere. Add one, such as +01:00.")
+        clock = pd.to_datetime(days[naive] * 86400, unit="s").round("ms")
+        zoned = clock.tz_localize(zone, ambiguous=np.ones(len(clock), bool), nonexistent="shift_forward")
+        days[naive] = (zoned - _EPOCH) / pd.Timedelta(days=1)
+    return days, zone
+
+
+def _offset(mark: str) -> str:
+    return "+00:00" if mark.isalpha() else f"{mark[:3]}:{mark[3:].lstrip(':') or '00'}"
+
+
+def _read_clock(table: Table, name: str, usual_order: bool | None) -> tuple[pd.DataFrame, bool | None]:
+    """One file's cells as `days`, the `offset` from UTC and whether the year is `short`; and if the day comes first."""
     cells = table.present(name)
     distinct = pc.unique(cells)
     codes, texts = pc.index_in(cells, distinct).to_numpy(), distinct.to_pandas().astype("string")
+    texts = texts.str.replace(_COMPACT, r"\1\2\3T\4", regex=True).str.removesuffix("T")
     iso, day_first = texts.where(texts.str.match(_YEAR_FIRST, na=False)), None
     rest = texts[iso.isna()].dropna()
     if len(parts := rest.str.extract(_YEAR_LAST).dropna()):
@@ -53,7 +119,9 @@ def read_dates(table: Table, name: str, usual_order: bool | None = None) -> tupl
             f"{table.cell(name, row)!r} in {name!r} is not a date like the others. Write it like 2024-01-31, or list "
             "it under `missing`.",
         )
-    return days[codes], day_first
+    offsets = texts.str.extract(_ZONE)[0].map(_offset, na_action="ignore").astype(object)
+    short = ~texts.str.replace(_ZONE, "", regex=True).str.contains(r"(?<![0-9]:[0-9]{2}\.)(?<![0-9])[0-9]{4}", na=True)
+    return pd.DataFrame({"days": days, "offset": offsets, "short": short.astype(bool)}).iloc[codes], day_first
 
 
 def _days(texts: pd.Series, form: str) -> np.ndarray:
@@ -63,9 +131,10 @@ def _days(texts: pd.Series, form: str) -> np.ndarray:
 
 
 def _day_comes_first(table: Table, name: str, parts: pd.DataFrame, usual: bool | None, row: int) -> bool:
-    if table.rules.day_first is not None:
+    if table.rules.day_first is not None and not table.is_part:
         return table.rules.day_first
     first, second = parts[0].astype(int), parts[2].astype(int)
+    usual = usual if table.rules.day_first is None else table.rules.day_first
     if (first > 12).any() or (second > 12).any():
         return bool((first > 12).sum() >= (second > 12).sum())
     if usual is not None:

@@ -7,13 +7,11 @@ import numpy as np
 
 from datamodules.errors import some
 from datamodules.samples import Samples
-from datamodules.split import TEST, TRAIN, VAL
+from datamodules.split import TRAIN, VAL
 from datamodules.tables import dates
 from datamodules.tables.columns import Encoding, Features, wild_cells
 from datamodules.tables.features import Feature
 from datamodules.tables.table import Table
-
-_COARSE = 1e6  # float32 has about ten steps in the deviation of numbers whose mean is this many deviations
 
 
 def describe_column(feature: Feature) -> dict[str, Any]:
@@ -64,24 +62,12 @@ def notes_on_foreign_columns(features: Features, encoding: Encoding) -> Iterator
             yield f"Most values of {feature.heading!r} are unlike any in training. Check its units or its codes."
 
 
-def notes_on_precision(samples: Samples) -> Iterator[str]:
-    """A note on numbers that differ only in digits which the networks' float32 does not hold."""
-    columns = {repr(f.heading): f.values for f in samples.inputs.features.values() if f.kind == "number"}
-    if not samples.class_names and not samples.label_names:
-        columns["The target"] = samples.targets[:, 0].astype(np.float64)
-    for name, values in columns.items():
-        low, high = np.fmin.reduce(values), np.fmax.reduce(values)
-        varies = high > low or (name == "The target" and abs(high) > _COARSE)  # which is in float32 already
-        if varies and abs(high) > _COARSE * (high - low) / 4:
-            yield f"{name} varies only in its last digits, which training rounds away. Subtract {low:.7g} from it."
-
-
 def notes_on_split(samples: Samples, stages: np.ndarray, asked: float) -> Iterator[str]:
     """Notes on a split that serves training badly. `asked` is the share that should validate or test."""
-    held = np.isin(stages, (VAL, TEST)).mean()
+    held = (stages != TRAIN).mean()
     if samples.stages is None and (samples.groups is not None or samples.times is not None) and held > asked + 0.2:
         yield (
-            f"{held:.0%} of the rows validate or test, not {asked:.0%}, since equal times and groups stay together. "
+            f"Only {1 - held:.0%} of the rows train, not {1 - asked:.0%}, since equal times and groups stay together. "
             "Give a finer `time` or `group`, or a `split`."
         )
     classes = samples.class_names if (stages == VAL).any() else None

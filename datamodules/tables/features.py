@@ -12,7 +12,7 @@ from datamodules.names import name_key
 from datamodules.samples import STAGE_NAMES
 from datamodules.tables import dates, wild
 from datamodules.tables.numbers import all_match, is_number
-from datamodules.tables.spellings import read_names
+from datamodules.tables.spellings import are_truths, read_names
 from datamodules.tables.table import Table
 from datamodules.tables.texts import looks_like_prose
 
@@ -20,6 +20,7 @@ _SAMPLE = 5000  # cells that decide the kind of a longer column
 _DECORATED = re.compile(r"[(]?[-+<>~]?\s?[$€£¥']?\s?[-+]?[0-9][0-9.,\s]*([%$€£¥)-]|\s[A-Za-z]{1,3})?")
 _NAMELESS = re.compile(r"unnamed:_[0-9]+(\.[0-9]+)?|\.\.\.[0-9]+|_index_level_[0-9]+_")
 _INDEX = re.compile(r"index|idx|level_0|row[_.]?(id|names?|no|num|number)?|obs|_n_|#|(.*[_.])?id")
+_COUNTER = re.compile(rf"{_INDEX.pattern}|(s[lr]?[._]*)?(no|nr)\.?|serial|seq|record|line")
 _POSTCODE = re.compile(r"(.*_)?(zip(_?code|5)?|post(al)?_?code|plz|fips)")
 _REMEDY = "list the column under `ignore` or `categorical`."
 
@@ -33,7 +34,7 @@ class Feature:
     values: np.ndarray  # floats with NaN where missing, or each row's index among `keys`
     keys: list[str] = field(default_factory=list)
     spellings: dict[str, str] = field(default_factory=dict)
-    day_first: bool | None = None
+    settings: dict[str, Any] = field(default_factory=dict)  # under which dates were read
 
 
 def _mostly(table: Table, name: str, test: Callable[[str], Any]) -> bool:
@@ -48,12 +49,18 @@ def holds_numbers(table: Table, name: str) -> bool:
     """Whether a column is meant as numbers. One that is mostly so is, and `Table.numbers` then names its bad cell."""
     if table.plain_numbers(name) is not None:
         return True
+    if are_truths(table.present(name).drop_null().unique()[:20].to_pylist()):
+        return False
     return _mostly(table, name, lambda cell: is_number(cell) or _DECORATED.fullmatch(cell))
 
 
 def holds_dates(table: Table, name: str) -> bool:
     """Whether a column is meant as dates."""
-    return table.plain_numbers(name) is None and _mostly(table, name, dates.is_date)
+    numbers = table.plain_numbers(name)
+    if numbers is not None and np.fmax.reduce(numbers) < 19e6:
+        return False
+    compact = table.rules.reader.finds_compact_dates
+    return _mostly(table, name, lambda cell: dates.is_date(cell) or (compact and dates.is_compact_date(cell)))
 
 
 def is_typed_as_names(table: Table, name: str) -> bool:
@@ -79,6 +86,18 @@ def _all_differ(values: np.ndarray | None) -> bool:
     return len(np.unique(values)) == len(values)
 
 
+def _numbers_rows(table: Table, name: str) -> bool:
+    """Whether whole numbers count the rows, in any order and with gaps. Under a telling heading, also site by site."""
+    if (values := table.plain_numbers(name)) is None or len(table) <= 10 or holds_dates(table, name):
+        return False
+    counted = values[known := ~np.isnan(values)]
+    if table.sites is not None and _COUNTER.fullmatch(name_key(name)):
+        counted = counted - counted.min() + table.sites[known] * (np.ptp(counted) + 1)
+    elif np.ptp(counted) >= len(table) * (2 if len(table) > 30 else 1):  # few amounts may all differ by chance
+        return False
+    return known.mean() > 0.9 and _all_differ(counted)
+
+
 def why_no_feature(table: Table, name: str) -> str | None:
     """The note on a column that numbers the rows or states a split, and None for any other."""
     key, values = name_key(name), table.plain_numbers(name)
@@ -93,6 +112,7 @@ def why_no_feature(table: Table, name: str) -> str | None:
     else:
         named = bool(_INDEX.fullmatch(key) or re.search("[a-z](Id|ID)$", name))
         is_index = len(table) > 10 and _all_differ(values) and (named or _has_leading_zeros(table, name))
+    is_index = is_index or (table.rules.reader.finds_row_numbers and _numbers_rows(table, name))
     if is_index and not _POSTCODE.fullmatch(key):
         return f"{name!r} only identifies the rows, and is left out. To use it, list it under `numeric`."
     return None
@@ -105,8 +125,8 @@ def read_feature(table: Table, name: str, kind: str, trained: dict[str, Any] | N
         names = read_names(table, heading, "category", trained.get("categories", ()))
         return Feature(heading, kind, names.codes, names.keys, names.spellings)
     if kind == "date":
-        days, day_first = dates.read_dates(table, heading, trained.get("day_first"))
-        return Feature(heading, kind, days, day_first=day_first)
+        days, settings = dates.read_dates(table, heading, trained)
+        return Feature(heading, kind, days, settings=settings)
     values = table.numbers(heading, allow_missing=True)
     wild.note_markers(table, heading, values)
     return Feature(heading, kind, values)
@@ -123,7 +143,7 @@ def guess_feature(table: Table, name: str, is_time: bool = False) -> Feature:
         raise DataError(f"{error} Or {_REMEDY}") from error
     if kind == "date":
         first, last = (dates.written(end.reduce(feature.values)) for end in (np.fmin, np.fmax))
-        order = {None: "", True: ", with the day first", False: ", with the month first"}[feature.day_first]
+        order = {None: "", True: ", with the day first", False: ", with the month first"}[feature.settings["day_first"]]
         hint = "" if is_time else " To test on the latest rows, name it as `time`."
         table.notes.append(f"{name!r} is read as dates from {first} to {last}{order}.{hint}")
     elif is_code:
@@ -132,16 +152,6 @@ def guess_feature(table: Table, name: str, is_time: bool = False) -> Feature:
         )
     elif kind == "category" and table.type_of(name) != "category":
         _check_categories(table, name, len(feature.keys))
-    elif (
-        kind == "number"
-        and not is_time
-        and len(table) > 10
-        and np.ptp(feature.values) == len(table) - 1
-        and _all_differ(feature.values)
-    ):
-        table.notes.append(
-            f"{name!r} numbers the rows, and is used as a feature. If it is an identifier, list it under `ignore`."
-        )
     return feature
 
 
@@ -168,6 +178,6 @@ def _guess_kind(table: Table, name: str) -> tuple[str, bool]:
     if not holds_numbers(table, name):
         return "category", False
     postcode = _POSTCODE.fullmatch(name_key(name)) and all_match(table.present(name), r"^[0-9]+(\.0|[- ][0-9]+)?$")
-    if table.rules.version > 1 and (postcode or _has_leading_zeros(table, name)):
+    if table.rules.reader.finds_identifiers and (postcode or _has_leading_zeros(table, name)):
         return "category", True
     return "category" if is_typed_as_names(table, name) else "number", False

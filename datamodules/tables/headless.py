@@ -12,13 +12,13 @@ from datamodules.tables import workbooks
 from datamodules.tables.delimited import Grid, split_cells
 from datamodules.tables.header import first_rows
 from datamodules.tables.table import Table
-from datamodules.tables.text import read_text
+from datamodules.tables.text import Encoding, read_text
 
 IsData = Callable[[Sequence[str]], bool]
 
 
 def read_headless(
-    path: Path, encoding: str | None, is_data: IsData, columns: Sequence[str] = (), fewest: int = 0, skip: int = 0
+    path: Path, encoding: Encoding, is_data: IsData, columns: Sequence[str] = (), fewest: int = 0, skip: int = 0
 ) -> Table:
     """Read rows of one width, from the first row of data after `skip` lines.
 
@@ -48,9 +48,8 @@ def read_headless(
     return table
 
 
-def _split(path: Path, encoding: str | None, is_data: IsData, skip: int) -> Grid:
-    text, notes = read_text(path, encoding)
-    lines = text.replace("::", "\t").splitlines()
+def _split(path: Path, encoding: Encoding, is_data: IsData, skip: int) -> Grid:
+    lines = read_text(path, encoding).replace("::", "\t").splitlines()
     for start in range(skip, len(lines)):
         delimiter = next((mark for mark in ";\t|," if mark in lines[start].strip()), " ")
         if any(
@@ -59,5 +58,5 @@ def _split(path: Path, encoding: str | None, is_data: IsData, skip: int) -> Grid
             text = "\n".join(lines[start:])
             width = max(map(len, first_rows(text, delimiter)[delimiter]), default=1)
             grid = split_cells(path, text.encode(errors="replace"), delimiter, width)
-            return Grid(grid.columns, grid.sizes, grid.lines + start, notes + grid.notes)
+            return Grid(grid.columns, grid.sizes, grid.lines + start, grid.notes)
     return Grid([], np.zeros(0), np.zeros(0))

@@ -13,24 +13,26 @@ from datamodules.base import SplitDataModule
 from datamodules.errors import DataError, at_least, some
 from datamodules.names import name_key
 from datamodules.rating_headings import look_like_ratings, named_like_ratings
-from datamodules.samples import Samples, target_kind
+from datamodules.samples import Samples
 from datamodules.storage import default_cache_dir
 from datamodules.tables import columns
-from datamodules.tables.describing import describe_column, notes_on_precision, notes_on_split, notes_on_wild_cells
+from datamodules.tables.describing import describe_column, notes_on_split, notes_on_wild_cells
 from datamodules.tables.embeddings import Embedder, cached_embeddings
+from datamodules.tables.frames import as_pandas
 from datamodules.tables.header import NoHeader
 from datamodules.tables.reading import Parsed, Roles, read_samples
-from datamodules.tables.rules import LATEST, Rules, as_texts
+from datamodules.tables.rules import Rules, as_texts
 from datamodules.tables.sources import read_table
-from datamodules.tables.spellings import match_known
-from datamodules.tables.texts import TextRows, describe_text, notes_on_recurring
+from datamodules.tables.texts import TextRows, describe_text
+
+_READ_BY = ("columns", "text", "domains", "classes", "labels")  # the entries of a spec that guide the reading
 
 
 class TableDataModule(SplitDataModule):
     """One sample per row. Scaling and categories are fitted on the training rows alone.
 
     Args:
-        root: A CSV, Parquet or Excel file, or a folder with one per domain. In Python, also a DataFrame.
+        root: A CSV, Parquet or Excel file, or a folder with one per domain. In Python, also any data frame.
         domain: The column that names each row's domain.
         target: The column to predict, or a list of yes/no columns to predict together as a label set.
         task: By default read off the target, and asked for where whole numbers could mean either.
@@ -38,15 +40,14 @@ class TableDataModule(SplitDataModule):
         ignore: Columns that are no features.
         categorical: Columns that hold categories although they look like numbers, dates or identifiers.
         decimal: The decimal mark, for files that leave it ambiguous.
-        encoding: The text encoding, if it is neither Unicode nor Windows-1252.
+        encoding: The text encoding, if it is not Unicode, such as cp1252.
         split: A column that says train, val or test for each row, in place of a drawn split.
-        time: A column of dates or numbers. Each domain's latest rows are for testing, and those before for validation.
+        time: A column of dates or numbers. The latest rows are for testing, and those before them for validation.
         missing: What marks a missing cell, such as -9999. Once given, words such as NA are names unless listed.
         numeric: Columns that hold amounts although they look like codes or an index.
         day_first: Whether 01/02/2024 is in February, for files that leave it ambiguous.
         merge_spellings: Take names that differ only in case or spacing, or as 7 and 7.0 do, for one.
         clip_wild: Replace a feature's value that lies very far from all others by the nearest ordinary one.
-        reader: The version of the rules for reading. Runs of release 0.1.0 have 1, and keep it.
         text: Columns of free text, which the model's hf/NAME encoder reads.
         max_tokens: Read only so many tokens of each text. By default as many as the encoder usually does.
         cache_dir: Where a frozen encoder's features of the texts are kept. By default ~/.cache/cross-learning.
@@ -70,12 +71,12 @@ class TableDataModule(SplitDataModule):
         day_first: bool | None = None,
         merge_spellings: bool = True,
         clip_wild: bool = True,
-        reader: int = LATEST,
         text: str | Sequence[str] = (),
         max_tokens: int | None = None,
         cache_dir: str | Path | None = None,
         **kwargs: Any,
     ) -> None:
+        root = as_pandas(root)
         frame, root = (root, None) if isinstance(root, pd.DataFrame) else (None, root)  # before the options are stored
         super().__init__(**kwargs)
         if isinstance(self.hparams.get("root"), pd.DataFrame):  # a subclass's own argument
@@ -97,7 +98,7 @@ class TableDataModule(SplitDataModule):
         self.cache_dir = self._absolute("cache_dir", cache_dir) or default_cache_dir()
         _check(self._roles)
         markers = None if missing is None else tuple(as_texts(missing))
-        self._rules = Rules(reader, markers, merge_spellings, decimal, day_first)
+        self._rules = Rules(self._reader, markers, merge_spellings, decimal, day_first)
         self._text_encoding, self._clip_wild = encoding, clip_wild
         self._read_for_model: tuple[tuple, Samples] | None = None
         self._encoded: tuple[Parsed, columns.Encoding, np.ndarray] | None = None
@@ -108,7 +109,8 @@ class TableDataModule(SplitDataModule):
             raise DataError("No table was named. Set `root` to its file, or in Python to a DataFrame.")
         roles = self._roles
         try:
-            table = read_table(self.root, roles.essential if spec else roles.named, self._text_encoding, roles.domain)
+            required = roles.essential if spec else roles.named
+            table = read_table(self.root, required, self._text_encoding, roles.domain, self._reader)
         except NoHeader as error:
             if (roles.domain in error.absent and look_like_ratings(error.nearest)) or named_like_ratings(self.root):
                 raise DataError(
@@ -125,20 +127,18 @@ class TableDataModule(SplitDataModule):
         rules = self._rules.for_model(spec)
         if rules.stored() != self._rules.stored():  # the model's split was drawn from rows as its rules read them
             self._rules = rules
-            self.hparams.update(
-                reader=rules.version, merge_spellings=rules.merge_spellings, missing=rules.stored()["missing"]
-            )
-            self._forget("_source", "_stages")
-        asked = (spec["columns"], spec.get("text"), spec.get("classes"), target_kind(spec), rules)
-        if self._read_for_model and self._read_for_model[0] == asked and _same_names(self._read_for_model[1], spec):
-            return self._read_for_model[1]
+            self.hparams.update(merge_spellings=rules.merge_spellings, missing=rules.stored()["missing"])
+            self._forget("spec", "_source", "_split", "_samples", "_stages", "_order")
+        asked = (*map(spec.get, _READ_BY), rules)
         with contextlib.suppress(DataError):  # a few rows may be readable only with the model's help
-            if _was_read_as(self._source, spec):
-                return self._source
+            if self._model_spec is None and not self._read_for_model and asked[:-1] == (*map(self.spec.get, _READ_BY),):
+                self._read_for_model = (asked, self._source)
+        if self._read_for_model and self._read_for_model[0] == asked:
+            return self._read_for_model[1]
         samples, own = self._read(spec), self.__dict__.get("_source")
         if own is None or not np.array_equal(own.inputs.places.lines, samples.inputs.places.lines):
             self._source = samples
-            self._forget("_stages")
+            self._forget("_split")
         self._read_for_model = (asked, samples)
         return samples
 
@@ -169,8 +169,7 @@ class TableDataModule(SplitDataModule):
 
     def _describe_inputs(self) -> dict[str, Any]:
         parsed, rows, model = self._samples.inputs, self._members("train")[0], self._model_spec or {}
-        clip_wild = self._clip_wild and parsed.rules.version > 1
-        encoding = model.get("columns") or columns.fit_encoding(parsed.features, rows, parsed.rules, clip_wild)
+        encoding = model.get("columns") or columns.fit_encoding(parsed.features, rows, parsed.rules, self._clip_wild)
         inputs = [scaling for column in encoding for scaling in columns.inputs_of(column)]
         text = {"text": model.get("text") or list(parsed.texts), "max_tokens": self.hparams["max_tokens"]}
         return (text if parsed.texts else {}) | {
@@ -187,14 +186,12 @@ class TableDataModule(SplitDataModule):
         }
 
     def notes(self) -> list[str]:
-        samples, parsed = self._samples, self._samples.inputs
+        parsed, drawn = self._samples.inputs, not (self._only_stage or self.hparams["train_per_class"])
         held_out = 1 - (1 - self.hparams["test_fraction"]) * (1 - self.hparams["val_fraction"])
         return [
             *notes_on_wild_cells(parsed.places, parsed.features, self.spec["columns"]),
-            *notes_on_precision(samples),
             *super().notes(),
-            *notes_on_recurring(parsed.texts, self._stages),
-            *(() if self._only_stage else notes_on_split(samples, self._stages, held_out)),
+            *(notes_on_split(self._source, self._split, held_out) if drawn else ()),
         ]
 
     def summary(self) -> dict[str, Any]:
@@ -226,28 +223,3 @@ def _check(roles: Roles) -> None:
         raise DataError(f"{some(both)} is under `text`, and another option names it too. Take it out of one.")
     if both := [name for name in roles.numeric if name_key(name) in map(name_key, roles.categorical)]:
         raise DataError(f"{some(both)} is under both `numeric` and `categorical`. Take it out of one.")
-
-
-def _same_names(samples: Samples, spec: dict[str, Any]) -> bool:
-    """Whether no domain or class is another spelling of one of the model's."""
-    key = samples.inputs.rules.key
-    pairs = ((samples.domain_names, spec["domains"]), (samples.class_names or [], spec.get("classes") or []))
-    return not any(match_known(list(map(key, own)), list(map(key, known))) for own, known in pairs)
-
-
-def _was_read_as(samples: Samples, spec: dict[str, Any]) -> bool:
-    """Whether reading the table again for this model would change nothing."""
-    parsed, trained = samples.inputs, {column["name"]: column for column in columns.completed(spec["columns"])}
-    key, features = parsed.rules.key, parsed.features
-    return (
-        {name: feature.kind for name, feature in features.items()} == {name: c["kind"] for name, c in trained.items()}
-        and list(map(name_key, parsed.texts)) == list(map(name_key, spec.get("text", ())))
-        and samples.kind == target_kind(spec)
-        and set(map(key, samples.class_names or [])) <= set(map(key, spec.get("classes") or []))
-        and (parsed.decimal is not None or spec.get("decimal") != ",")
-        and _same_names(samples, spec)
-        and not (
-            parsed.rules.version > 1
-            and any(match_known(f.keys, trained[name].get("categories", ())) for name, f in features.items())
-        )
-    )

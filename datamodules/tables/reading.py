@@ -9,8 +9,10 @@ import numpy as np
 from datamodules.errors import DataError, some
 from datamodules.names import name_key
 from datamodules.samples import Samples, fingerprints
+from datamodules.split import linked
 from datamodules.tables import targets
 from datamodules.tables.columns import Features, completed
+from datamodules.tables.copies import copied_rows, equal_texts
 from datamodules.tables.dates import read_dates
 from datamodules.tables.features import Feature, guess_feature, holds_dates, holds_numbers, read_feature, why_no_feature
 from datamodules.tables.fingerprints import names_field, numbers_field, row_fingerprints
@@ -65,9 +67,12 @@ class Parsed(NamedTuple):
 
 def read_samples(table: Table, roles: Roles, spec: dict[str, Any] | None) -> Samples:
     """Read a table. A model's `spec` says what kind each column is; without one, the cells do."""
-    leave_out_missing(table, roles.domain, "name")
+    known = spec["domains"] if spec else ()
+    leave_out_missing(table, roles.domain, "name", known)
+    table.sites = table.distinct(roles.domain).codes
     found = _read_targets(table, roles, spec)
-    domains = read_names(table, roles.domain, "name", spec["domains"] if spec else ())
+    sites, table.sites = table.sites, table.files  # a site's own name may be spelt differently from file to file
+    domains, table.sites = read_names(table, roles.domain, "name", known), sites
     texts = read_texts(table, spec.get("text", ()) if spec else sorted(roles.text, key=name_key))
     features, left_out = _read_features(table, roles, spec, texts)
     groups, stages, times = (
@@ -75,6 +80,8 @@ def read_samples(table: Table, roles: Roles, spec: dict[str, Any] | None) -> Sam
         _read_stages(table, roles.split),
         _read_times(table, roles.time, features),
     )
+    if table.rules.reader.finds_copies:
+        groups = _with_copies(table, groups, domains.codes, features, texts, found.values)
     decimal = table.rules.decimal or table.decimal_mark or table.usual_decimal
     table.forget_cells()
     fields = [
@@ -133,7 +140,7 @@ def _read_features(
     features = {}
     for key in progress([key for key in names if key not in left_out], "Reading columns", len(table) * len(names)):
         may_go = (
-            table.rules.version > 1
+            table.rules.reader.finds_identifiers
             and len(names) + len(texts) > len(left_out) + 1
             and key != name_key(roles.time or "")
         )
@@ -152,13 +159,26 @@ def _read_features(
 def _read_groups(table: Table, name: str | None) -> np.ndarray | None:
     if not name or name not in table:
         return None
-    names = read_names(table, name, "name")
+    names = read_names(table, name, "name", fold=table.rules.key)  # in doubt, two spellings are one group
     groups = fingerprints(names.keys)[names.codes]
     if "" in names.keys:
         alone = np.flatnonzero(names.codes == names.keys.index(""))
         groups[alone] = alone
         table.notes.append(f"{name!r} is missing in {len(alone):,} rows, each of which is a group of its own.")
     return groups
+
+
+def _with_copies(
+    table: Table, groups: np.ndarray | None, domains: np.ndarray, features: Features, texts: Texts, answers: np.ndarray
+) -> np.ndarray | None:
+    """The groups, joined by copies of a row and by equal texts."""
+    inputs = [*(feature.values for feature in features.values()), *(column.codes for column in texts.values())]
+    if not (copies := [*copied_rows(domains, inputs, answers), *equal_texts(list(texts.values()))]):
+        return groups
+    count = len(table) - len(np.unique(linked(copies)))
+    what = "are copies of others" + ", or of their text" * bool(texts)
+    table.notes.append(f"{count:,} rows {what}. A drawn split keeps them together.")
+    return linked(copies if groups is None else [groups, *copies])
 
 
 def _read_stages(table: Table, name: str | None) -> np.ndarray | None:

@@ -8,8 +8,8 @@ from typing import Any, Literal, Self
 
 from datamodules.errors import DataError
 from datamodules.names import MISSING, name_key
+from datamodules.readers import TODAY, Reader, reader_numbered, version_in
 
-LATEST = 2
 Role = Literal["number", "category", "class", "name"]  # a name is a domain, group, user or item
 _NUMBER = re.compile(r"-?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
 
@@ -44,9 +44,9 @@ def as_texts(names: Any) -> list[str]:
 
 @dataclass(frozen=True)
 class Rules:
-    """The options that change what a cell means. Version 1 reads as release 0.1.0 did, where that read the file."""
+    """The options that change what a cell means."""
 
-    version: int = LATEST
+    reader: Reader = TODAY
     missing: tuple[str, ...] | None = None
     merge_spellings: bool = True
     decimal: str | None = None
@@ -54,19 +54,18 @@ class Rules:
     row_by_row: bool = False  # in prediction, where the name that a cell is taken for must not depend on other rows
 
     def __post_init__(self) -> None:
-        if self.version not in range(1, LATEST + 1):
-            raise DataError(f"`reader` is {self.version}. Give 1 or {LATEST}, or upgrade cross-learning.")
         if self.decimal not in (None, ".", ","):
             raise DataError(f"`decimal` is {self.decimal!r}. Give '.' or ','.")
 
     def markers(self, role: Role, known: Iterable[str] = ()) -> frozenset[str]:
         """The texts that mean a missing cell, in lower case. Unless declared, none of the `known` names does."""
         declared = {marker.strip().casefold() for marker in self.missing or ()}
+        as_floats = {f"{number:.1f}" for number in self.missing_numbers if number % 1 == 0}
         if role == "number":
-            return _USUAL[role] | declared
+            return _USUAL[role] | declared | (as_floats if self.reader.finds_compact_dates else set())
         if self.missing is not None:
-            return frozenset({"", *declared, *(f"{number:.1f}" for number in self.missing_numbers if number % 1 == 0)})
-        if self.version == 1:
+            return frozenset({"", *declared, *as_floats})
+        if not self.reader.all_markers:
             return frozenset({""}) if role == "name" else _USUAL[role] - _NEVER_NAMES
         return _USUAL[role] - {name.casefold() for name in known if name}
 
@@ -83,12 +82,17 @@ class Rules:
     def stored(self) -> dict[str, Any]:
         """What a spec keeps under "reading". The decimal mark and the order of dates may differ between files."""
         missing = None if self.missing is None else list(self.missing)
-        return {"version": self.version, "missing": missing, "merge_spellings": self.merge_spellings}
+        return {"version": self.reader.version, "missing": missing, "merge_spellings": self.merge_spellings}
 
     def for_model(self, spec: dict[str, Any]) -> Self:
         """The rules that a model's training table was read by, with any further markers of these."""
-        stored = spec.get("reading", {"version": 1, "missing": None, "merge_spellings": True})
-        rules = replace(self, **stored | {"missing": None if stored["missing"] is None else tuple(stored["missing"])})
+        stored = spec.get("reading") or {}
+        rules = replace(
+            self,
+            reader=reader_numbered(version_in(spec)),
+            missing=None if stored.get("missing") is None else tuple(stored["missing"]),
+            merge_spellings=stored.get("merge_spellings", True),
+        )
         if more := [marker for marker in self.missing or () if marker not in (rules.missing or ())]:
             before = sorted(rules.markers("name")) if rules.missing is None else rules.missing
             return replace(rules, missing=(*before, *more))

@@ -3,21 +3,23 @@
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from decimal import Decimal
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from datamodules.errors import some
-from datamodules.names import name_key, natural_order
+from datamodules.names import cased_key, name_key, natural_order
 from datamodules.tables.rules import Role
-from datamodules.tables.table import Table
+from datamodules.tables.table import Distinct, Table
 
 _AS_FLOAT = re.compile(r"(-?[0-9]+)[.,](?:0{1,2}|0{4,})")  # three zeros may be thousands
 _AS_POWER = re.compile(r"[1-9](?:\.[0-9]+)?e\+[01][0-9]")  # R writes 100000 as 1e+05
 _NUMBER = re.compile(r"[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:e[-+]?[0-9]{1,3})?")
-_TRUTHS = {"0": "false", "1": "true"}
+TRUTHS = dict.fromkeys(("true", "yes", "t", "y", "1"), True) | dict.fromkeys(("false", "no", "f", "n", "0"), False)
+_CODE = re.compile(r"[A-Z]{2,5}|[a-z]{2}")
 _DECIMAL_COMMA = re.compile(r",(?![0-9]{3}$)")
 
 
@@ -43,6 +45,12 @@ def value_of(key: str) -> Decimal | None:
     return Decimal(text) if _NUMBER.fullmatch(text) else None
 
 
+def are_truths(keys: Iterable[str]) -> bool:
+    """Whether these names, missing ones aside, all say yes or no, and not only in digits."""
+    words = {whole(key.casefold()) for key in keys} - {""}
+    return words <= TRUTHS.keys() and any(map(str.isalpha, words))
+
+
 def match_known(keys: Sequence[str], known: Sequence[str], row_by_row: bool = False) -> dict[str, str]:
     """The known names that some keys are other spellings of, as 7.0 is of 7, or 7 of 007 after a spreadsheet.
 
@@ -60,8 +68,6 @@ def match_known(keys: Sequence[str], known: Sequence[str], row_by_row: bool = Fa
             found[key] = by_whole[whole(key)]
         elif len(equal := by_value[value_of(key)]) == 1 and equal[0] not in given:
             found[key] = equal[0]
-        elif exact - {""} == set(_TRUTHS.values()) and _TRUTHS.get(whole(key), "") in exact - given - {""}:
-            found[key] = _TRUTHS[whole(key)]
     return found
 
 
@@ -72,12 +78,58 @@ def _merge_whole(keys: Sequence[str]) -> dict[str, str]:
     return {key: shortest[whole(key)] for key in keys}
 
 
+def _merge_truths(keys: Sequence[str], known: Sequence[str]) -> dict[str, str]:
+    """Give all the ways to say yes one name, and those to say no another: the model's, or else the plainest."""
+    if not are_truths([*keys, *known]):
+        return {}
+    names: dict[bool, str] = {}
+    for key in (*filter(None, known), *sorted(filter(None, keys), key=lambda key: list(TRUTHS).index(whole(key)))):
+        names.setdefault(TRUTHS[whole(key)], key)
+    return {key: names[TRUTHS[whole(key)]] for key in keys if key and key not in known}
+
+
+def markers_in(table: Table, name: str, role: Role, known: Sequence[str] = ()) -> frozenset[str]:
+    """The texts that mean a missing cell in a column of names. Typed text has none, and NA among codes is a code."""
+    rules = table.rules
+    if rules.missing is not None or rules.row_by_row or not rules.reader.names_in_context:
+        return rules.markers(role, known)
+    if table.type_of(name):
+        return frozenset({""})
+    markers, texts = rules.markers(role, known), table.cells(name).unique().to_pylist()
+    others = [text for text in (*texts, *known) if text.casefold() not in markers]
+    among_codes = 2 * sum(bool(_CODE.fullmatch(text)) for text in others) > len(others) and not are_truths(others)
+    return markers - {text.casefold() for text in {"Na", "Nan", *(["NA"] * among_codes)}.intersection(texts)}
+
+
+def _where_case_matters(table: Table, column: Distinct, known: Sequence[str], sites: np.ndarray | None) -> set[str]:
+    """The folded names that stand for several, as for the model, or since they are common side by side."""
+    cased, theirs = defaultdict(set), defaultdict(set)
+    for texts, found in ((column.texts, cased), (known, theirs)):
+        for text in texts:
+            found[name_key(text)].add(cased_key(text))
+    apart = {key for key, forms in theirs.items() if len(forms) > 1}
+    open_keys = {key for key, forms in cased.items() if len(forms) > 1} - theirs.keys() - TRUTHS.keys()
+    if table.rules.row_by_row or not open_keys:
+        return apart
+    forms = np.array([(name_key(text), cased_key(text)) for text in column.texts], object)[column.codes]
+    rows = pd.DataFrame(forms, columns=["key", "form"]).assign(site=0 if sites is None else sites)
+    rows = rows[rows["key"].isin(open_keys)]
+    rows["site"] = rows["site"].where(rows.duplicated(["key", "site"], keep=False), -1)  # lone rows show nothing
+    counts = rows.value_counts().groupby(["key", "site"]).agg(["max", "sum"]).groupby("key").sum()
+    usual, others = counts["max"], counts["sum"] - counts["max"]
+    common = (others >= 5) & (others >= usual / 10) | (others >= 3) & (others >= usual / 2)
+    return apart | set(counts.index[common])
+
+
 def read_names(
     table: Table, name: str, role: Role, known: Sequence[str] = (), fold: Callable[[str], str] | None = None
 ) -> Names:
     """Read a column of names, with a note on what was merged. `known` are a model's names, which go first."""
     rules, column = table.rules, table.distinct(name)
-    fold, markers = fold or rules.key, rules.markers(role, known)
+    in_context = rules.merge_spellings and rules.reader.names_in_context and fold is None
+    apart = _where_case_matters(table, column, known, table.sites) if in_context else set()
+    markers = markers_in(table, name, role, known)
+    fold = fold or (lambda text: cased_key(text) if rules.key(text) in apart else rules.key(text))
     spellings = {text: "" if text.casefold() in markers else fold(text) for text in column.texts}
     theirs, keys = {fold(text): text for text in known}, list(dict.fromkeys(spellings.values()))
     renamed: dict[str, str] = {}
@@ -85,8 +137,10 @@ def read_names(
         if renamed := match_known(keys, list(theirs), rules.row_by_row):
             pairs = ", ".join(f"{key!r} as {theirs[other]!r}" for key, other in list(renamed.items())[:3])
             table.notes.append(f"In {name!r}, numbers are read as the model spells them: {pairs}.")
-        if rules.version > 1:
+        if rules.reader.merges_whole_numbers:
             renamed |= _merge_whole([key for key in keys if key not in renamed and key not in theirs])
+        if role != "name" and (known or in_context):
+            renamed |= _merge_truths(keys, list(theirs))
     groups: dict[str, list[str]] = defaultdict(list)
     counts = dict(zip(column.texts, column.counts.tolist(), strict=True))
     for text in sorted(
@@ -119,13 +173,12 @@ def _note_spellings(table: Table, name: str, groups: dict[str, list[str]]) -> No
             f"In {name!r}, {some(merged[0])} are taken as one value.{more(merged)} To keep them apart, set "
             "`merge_spellings` to false."
         )
-    by_value = defaultdict(list)
+    alike = defaultdict(list)
     for key, texts in groups.items():
-        by_value[value_of(key)].append(texts[0])
-    if apart := [texts for value, texts in by_value.items() if value is not None and len(texts) > 1]:
+        alike[name_key(key) if (value := value_of(key)) is None else value].append(texts[0])
+    if apart := [texts for texts in alike.values() if len(texts) > 1]:
         table.notes.append(
-            f"In {name!r}, {some(apart[0])} are kept apart, although they are the same number.{more(apart)} If they "
-            "are one value, spell them alike."
+            f"In {name!r}, {some(apart[0])} are kept apart.{more(apart)} If they are one value, spell them alike."
         )
 
 
@@ -140,7 +193,7 @@ def leave_out_missing(table: Table, name: str, role: Role, known: Sequence[str] 
     """Drop the rows that have no value in a column, with a note."""
     if role == "number":
         return table.leave_out(np.isnan(table.numbers(name, allow_missing=True)), f"has no {name!r}")
-    absent = table.among(name, table.rules.markers(role, known))
+    absent = table.among(name, markers_in(table, name, role, known))
     words = sorted(set(table.cells(name).filter(absent).unique().to_pylist()) - {""})
     return table.leave_out(
         absent, f"has no {name!r}" + f" (it says {some(words)})" * bool(words), keep_hint(table, words)

@@ -1,8 +1,9 @@
 """A table's cells by column, whatever file they came from."""
 
 import functools
+import itertools
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -48,8 +49,12 @@ class Table:
     types: dict[str, str] = field(default_factory=dict)  # "number", "text" or "category", where the source says so
     notes: list[str] = field(default_factory=list)
     files: np.ndarray | None = None  # each row's file or sheet, where there are several
+    delimiters: dict[str, str] = field(default_factory=dict)  # of each of those
+    zones: dict[str, str] = field(default_factory=dict)  # of the columns of times, where the source names them
+    sites: np.ndarray | None = None  # equal for rows that may share a habit of spelling
     rules: Rules = field(default_factory=Rules)
     usual_decimal: str | None = None  # for numbers that nothing else in the file settles
+    is_part: bool = False  # of a folder, where options settle only what a file leaves open
     _plain: dict[str, np.ndarray | None] = field(default_factory=dict, repr=False)
 
     @property
@@ -96,11 +101,27 @@ class Table:
             for heading, column in self.data.items():
                 self.data[heading] = select(column, ~rows)
             self.lines, self.files = self.lines[~rows], None if self.files is None else self.files[~rows]
+            self.sites = None if self.sites is None else self.sites[~rows]
             self._plain.clear()
+            vars(self).pop("by_file", None)
+
+    @functools.cached_property
+    def by_file(self) -> list["Table"]:
+        """The parts that settle their own conventions."""
+        if self.files is None or not self.rules.reader.each_file_settles:
+            return []
+        ends, parts = [0, *np.flatnonzero(self.files[1:] != self.files[:-1]) + 1, len(self)], []
+        for rows in itertools.starmap(slice, itertools.pairwise(ends)):
+            file, data = self.files[rows][0], {heading: column[rows] for heading, column in self.data.items()}
+            part = Table(Path(self.path, file), data, self.lines[rows], self.delimiters[file], self.unit, self.types)
+            part.rules, part.usual_decimal, part.is_part = replace(self.rules, decimal=None), self.rules.decimal, True
+            parts.append(part)
+        return parts
 
     def forget_cells(self) -> None:
         """Free the cells' memory. The rows' places can still be named."""
         self.data.clear()
+        vars(self).pop("by_file", None)
         self._plain.clear()
         pa.default_memory_pool().release_unused()
 
@@ -175,6 +196,8 @@ class Table:
 
     def numbers(self, name: str, allow_missing: bool = False) -> np.ndarray:
         """A column as float64, NaN where missing. Unless the rules give it, the decimal mark is read off the cells."""
+        if self.by_file and self.type_of(name) != "number":
+            return np.concatenate([part.numbers(name, allow_missing) for part in self.by_file])
         decimal = "." if self.type_of(name) == "number" else self.rules.decimal
         values = None if decimal == "," else self.plain_numbers(name)
         values = self._numbers_of_any_spelling(name, decimal) if values is None else values

@@ -11,12 +11,11 @@ from datamodules.names import name_key, natural_order
 from datamodules.tables import fingerprints, numbers, wild
 from datamodules.tables.delimited import text_column
 from datamodules.tables.features import holds_numbers, is_typed_as_names
-from datamodules.tables.spellings import leave_out_missing, read_names, whole
+from datamodules.tables.spellings import TRUTHS, leave_out_missing, read_names, whole
 from datamodules.tables.table import Table
 
 _MOST_NUMBERED_CLASSES = 20
 _UNTRAINABLE = 1e6  # a target this many ranges away leaves the others no digits in float32
-_ANSWERS = dict.fromkeys(("1", "yes", "y", "true", "t"), 1.0) | dict.fromkeys(("0", "no", "n", "false", "f"), 0.0)
 
 
 class Targets(NamedTuple):
@@ -48,9 +47,9 @@ def read_amounts(table: Table, name: str) -> Targets:
     """A column of numbers to regress on. A wild one gets a note, or an error if no training would survive it."""
     values = table.numbers(name)
     wild.note_markers(table, name, values)
-    low, high, _ = wild.ordinary_range(values)
+    low, high, _ = wild.ordinary_range(values, reader := table.rules.reader)
     if (distances := np.maximum(low - values, values - high)).max() > 0:
-        if distances[row := int(distances.argmax())] > _UNTRAINABLE * (high - low) and table.rules.version > 1:
+        if distances[row := int(distances.argmax())] > _UNTRAINABLE * (high - low) and reader.finds_wild_cells:
             raise table.error(
                 row,
                 f"the target is {table.cell(name, row)}, and the others lie from {low:g} to {high:g}. Correct it, or "
@@ -62,7 +61,7 @@ def read_amounts(table: Table, name: str) -> Targets:
         )
     if table.type_of(name) != "number" and not numbers.all_match(table.cells(name), "^([^0]|0$|0[^0-9])"):
         table.notes.append(f"{name!r} has leading zeros, and is read as amounts. If they are codes, set `task`.")
-    values = values.astype(np.float32)
+    values = values.astype(reader.precision)
     return Targets(values[:, None], fingerprints.numbers_field(values))
 
 
@@ -79,19 +78,14 @@ def _two_classes_with_marker(table: Table, name: str) -> list[str]:
     """A target's two texts if one is a word such as NA, without which there would be nothing to predict."""
     texts = [text for text in table.distinct(name).texts if text]
     words = [text for text in texts if text.casefold() in table.rules.markers("class")]
-    if table.rules.missing is not None or len(texts) != 2 or len(words) != 1:
-        return []
-    table.notes.append(
-        f"In {name!r}, {words[0]!r} is read as a class and not as missing, since there is only one other."
-    )
-    return texts
+    return texts if table.rules.missing is None and len(texts) == 2 and len(words) == 1 else []
 
 
 def read_classes(table: Table, name: str, known: Sequence[str] = ()) -> Targets:
     """A column of classes, named as they were typed, without the rows that have none. `known` are a model's."""
     rules, known = table.rules, known or _two_classes_with_marker(table, name)
     leave_out_missing(table, name, "class", known)
-    if rules.version == 1:  # which named classes after their numbers, so that 02 was 2
+    if not rules.reader.classes_as_typed:  # but after their numbers, so that 02 is 2
         texts = table.distinct(name).texts
         if not set(map(name_key, texts)) <= set(map(name_key, known)) and (short := _as_numbers(table, texts)):
             table.data[table.heading(name)] = text_column(short).take(table.distinct(name).codes)
@@ -105,9 +99,10 @@ def read_classes(table: Table, name: str, known: Sequence[str] = ()) -> Targets:
             )
     # Where that tells them apart, numbered classes are known by their numbers, so that no spelling moves the split.
     every = list(dict.fromkeys([*known, *shown]))
-    short = _as_numbers(table, every) if rules.version > 1 else None
+    short = _as_numbers(table, every) if rules.reader.classes_as_typed else None
     key_of = dict(zip(every, short if short and len(set(short)) == len(every) else map(rules.key, every), strict=True))
-    order = sorted(range(len(shown)), key=lambda i: natural_order(key_of[shown[i]]))
+    value = dict(zip(every, map(float, short), strict=True)) if short and rules.reader.classes_by_value else {}
+    order = sorted(range(len(shown)), key=lambda i: (value.get(shown[i], 0), natural_order(key_of[shown[i]])))
     classes, codes = [shown[i] for i in order], np.argsort(order)[names.codes]
     keys = [key_of[text] for text in classes]
     return Targets(codes, fingerprints.names_field(keys, codes), classes, keys)
@@ -120,7 +115,7 @@ def read_labels(table: Table, names: Sequence[str]) -> Targets:
 
 
 def _read_label(table: Table, name: str) -> np.ndarray:
-    column, answers = table.distinct(name), _ANSWERS | dict.fromkeys(table.rules.markers("number"), np.nan)
+    column, answers = table.distinct(name), TRUTHS | dict.fromkeys(table.rules.markers("number"), np.nan)
     found = []
     for cell in column.texts:
         answer = re.sub(r"^(-?[0-9]+)[.,]0+$", r"\1", cell).casefold()  # pandas writes 1.0 in a column with gaps

@@ -3,27 +3,23 @@
 import bz2
 import gzip
 import lzma
+import re
 import zipfile
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import charset_normalizer
 import pyarrow as pa
 
 from datamodules.archives import allowed_size, check_growth, open_zip
 from datamodules.errors import DataError, some
+from datamodules.readers import UNICODE
 
 MAX_BYTES = 2**30
-_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
-
-
-class Text(NamedTuple):
-    """A file's text, and a note if its encoding had to be guessed."""
-
-    text: str
-    notes: list[str]
+Encoding = str | Sequence[str] | None
+"""A text encoding, or the ones that a file may have. By default Unicode."""
 
 
 def files_in_zip(archive: zipfile.ZipFile) -> list[str]:
@@ -77,25 +73,25 @@ def read_bytes(path: Path) -> bytes:
     return raw
 
 
-def read_text(path: Path, encoding: str | None = None) -> Text:
-    """Read a text file in the given encoding, or else in Unicode or Windows-1252."""
-    raw, notes = read_bytes(path), []
-    if encoding:
+def read_text(path: Path, encoding: Encoding = None) -> str:
+    """Read a text file."""
+    raw = read_bytes(path)
+    if isinstance(encoding, str):
         try:
             text = raw.decode(encoding)
         except (UnicodeError, LookupError) as error:
             raise DataError(f"{path} is not text in {encoding}. Correct `encoding`, or leave it out.") from error
     else:
         # Tables are no prose. Judged by how much they look like it, valid UTF-8 with a euro sign is turned down.
+        among = list(encoding or UNICODE)
         match = charset_normalizer.from_bytes(
-            raw, steps=1, chunk_size=1, threshold=1e9, cp_isolation=_ENCODINGS, preemptive_behaviour=False
+            raw, steps=1, chunk_size=1, threshold=1e9, cp_isolation=among, preemptive_behaviour=False
         ).best()
         text = "\0" if match is None else str(match)
-        if match is not None and match.encoding == "cp1252":
-            notes.append(f"{path.name} is read as Windows-1252. If its names look garbled, set `encoding`.")
     if "\0" in text:
+        line = re.split("[\0\ufffd]", raw.decode(errors="replace"), maxsplit=1)[0].count("\n") + 1
         raise DataError(
-            f"{path} is not text in {encoding or 'Unicode or Windows-1252'}. Save it as CSV in UTF-8, or set "
-            "`encoding`."
+            f"{path}, line {line}: this is not UTF-8. Save it as CSV in UTF-8, or set `encoding`, such as cp1252 for "
+            "a file from Windows in a Western language."
         )
-    return Text(text.removeprefix("\ufeff").removesuffix("\x1a"), notes)
+    return text.removeprefix("\ufeff").removesuffix("\x1a")

@@ -1,12 +1,11 @@
 """Columns of free text: how they are read, and how they are served beside the other features."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from datamodules.split import TEST, TRAIN
 from datamodules.tables.table import Distinct, Table
 
 Texts = Mapping[str, Distinct]
@@ -42,18 +41,6 @@ def describe_text(heading: str, column: Distinct) -> dict[str, Any]:
     words = np.array([len(text.split()) for text in column.texts])[column.codes]
     found = {"name": heading, "kind": "text", "missing": int((words == 0).sum())}
     return found | {"words": [int(words.min()), int(np.median(words)), int(words.max())]}
-
-
-def notes_on_recurring(texts: Texts, stages: np.ndarray) -> Iterator[str]:
-    """A note on test rows whose texts a training row has too."""
-    if texts:
-        kinds = np.unique(np.stack([column.codes for column in texts.values()], 1), axis=0, return_inverse=True)[1]
-        written = np.any([np.array(list(map(bool, c.texts)))[c.codes] for c in texts.values()], 0)
-        if count := int(np.isin(kinds[(stages == TEST) & written], kinds[stages == TRAIN]).sum()):
-            yield (
-                f"{count:,} of the test rows have the text of a training row, which may flatter the scores. To keep "
-                "equal texts on one side of a drawn split, name their column as `group` too."
-            )
 
 
 class TextRows:

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from datamodules.images.decoding import progress_bar
+from datamodules.readers import LATEST, reader_numbered, version_in
 from datamodules.samples import Chunks
 from datamodules.tables.columns import completed, encode_in_chunks
 from datamodules.tables.describing import notes_on_foreign_columns, notes_on_unseen, notes_on_wild_cells
@@ -25,11 +26,12 @@ _ROWS_PER_CHUNK = 1024
 _ROWS_WITH_TEXT = 64  # which may go through a transformer all at once
 
 
-def _open(source: Source, names: Sequence[str], domain: str | None, options: dict[str, Any]) -> Table:
+def _open(source: Source, names: Sequence[str], options: dict[str, Any], spec: dict[str, Any]) -> Table:
+    domain, reader = spec.get("domain_column"), reader_numbered(version_in(spec) if spec else LATEST)
     with contextlib.suppress(NoHeader):  # the domain may be a DataFrame's index, which is read only if asked for
         if domain and hasattr(source, "index") and not isinstance(source, str):
             return read_table(source, [*names, domain])
-    return read_table(source, names, options.get("encoding"), domain)
+    return read_table(source, names, options.get("encoding"), domain, reader)
 
 
 def read_rows(source: Source, spec: dict[str, Any], options: dict[str, Any]) -> Chunks:
@@ -39,7 +41,7 @@ def read_rows(source: Source, spec: dict[str, Any], options: dict[str, Any]) -> 
     `embeddings` is a function from the text columns to their features, which then stand in for the text.
     """
     encoding, domain = completed(spec["columns"]), spec["domain_column"]
-    table = _open(source, [*(column["heading"] for column in encoding), *spec.get("text", ())], domain, options)
+    table = _open(source, [*(column["heading"] for column in encoding), *spec.get("text", ())], options, spec)
     missing = tuple(as_texts(options["missing"])) if options.get("missing") else None
     rules = Rules(missing=missing, decimal=options.get("decimal"), day_first=options.get("day_first"), row_by_row=True)
     table.rules, table.usual_decimal = rules.for_model(spec), spec["decimal"]
@@ -73,5 +75,5 @@ def read_columns(
     With the model's `spec`, the header is found by its features too, and a file or sheet per domain is read as such.
     """
     features = [*(column["name"] for column in spec["columns"]), *spec.get("text", ())] if spec else []
-    table = read_table(source, [*names, *features], options.get("encoding"), spec["domain_column"] if spec else None)
+    table = _open(source, [*names, *features], options, spec or {})
     return [table.text(name, allow_empty=True) for name in names]

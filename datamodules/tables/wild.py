@@ -4,16 +4,18 @@ import re
 
 import numpy as np
 
+from datamodules.readers import TODAY, Reader
 from datamodules.tables.table import Table
 
 GAP = 30  # a wild cell lies this many times the range of the ordinary ones beyond them; a long tail has no such gap
+_SEVERAL = 3  # cells that share a range are real, however far away
 _FEWEST_CELLS = 10
 _WORTH_A_SHORTCUT = 10_000  # cells, which need no sorting if all lie near their quartiles
 _FEWEST_UNUSUAL = 4  # in a column that is nearly constant, any other value would look wild
 _MARKER = re.compile(r"-9{2,}(\.9+)?|9{3,}(\.9+)?|-32768|-?32767|65535|-8{3,}|-7{3,}|-99+[78]")
 
 
-def ordinary_range(values: np.ndarray) -> tuple[float, float, bool]:
+def ordinary_range(values: np.ndarray, reader: Reader = TODAY) -> tuple[float, float, bool]:
     """The least and greatest of some numbers without the wild ones, and whether they are enough to tell."""
     if (count := len(values)) > _WORTH_A_SHORTCUT:
         least, lower, middle, upper, greatest = np.quantile(values, [0, 0.25, 0.5, 0.75, 1], method="nearest").tolist()
@@ -33,6 +35,9 @@ def ordinary_range(values: np.ndarray) -> tuple[float, float, bool]:
             low = below
         else:
             high = above
+    if reader.finds_real_extremes:
+        high = max(high, _last_shared(ordered, middle))
+        low = min(low, count - 1 - _last_shared(ordered[::-1], middle))
     while True:
         reach = GAP * (ordered[high] - ordered[low])
         wider = (
@@ -46,6 +51,15 @@ def ordinary_range(values: np.ndarray) -> tuple[float, float, bool]:
     if len(np.unique(outside)) > max(3, count // 100):  # so many are a population of their own
         low, high = 0, count - 1
     return float(ordered[low]), float(ordered[high]), True
+
+
+def _last_shared(ordered: np.ndarray, middle: float) -> int:
+    """The last place at which several cells lie about as far from the middle. Markers such as -9999 do not count."""
+    distances = (ordered - middle) * np.sign(ordered[-1] - ordered[0])
+    shared = distances[_SEVERAL - 1 :] <= GAP * distances[: 1 - _SEVERAL]
+    if _MARKER.fullmatch(f"{ordered[-1]:.10g}"):
+        shared &= ordered[_SEVERAL - 1 :] != ordered[-1]
+    return int(np.flatnonzero(shared).max(initial=0)) + _SEVERAL - 1
 
 
 def limits_of(low: float, high: float) -> list[float]:

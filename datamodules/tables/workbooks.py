@@ -19,7 +19,7 @@ SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 Sheet = list[list[Any]]
 
 
-def read_sheets(path: Path) -> dict[str, Sheet]:
+def read_sheets(path: Path, fill_merged: bool = False) -> dict[str, Sheet]:
     """The rows of every visible sheet that has any, from its first row on."""
     try:
         if zipfile.is_zipfile(path):
@@ -28,10 +28,18 @@ def read_sheets(path: Path) -> dict[str, Sheet]:
         with path.open("rb") as file:
             book = python_calamine.CalamineWorkbook.from_filelike(file)
         shown = [s.name for s in book.sheets_metadata if s.visible == python_calamine.SheetVisibleEnum.Visible]
-        sheets = {name: book.get_sheet_by_name(name).to_python(skip_empty_area=False) for name in shown}
+        sheets = {name: _rows(book.get_sheet_by_name(name), fill_merged) for name in shown}
     except (python_calamine.CalamineError, zipfile.BadZipFile) as error:
         raise DataError(f"{path} is not a readable {path.suffix} file ({error}). Save it as CSV.") from error
     return {name: rows for name, rows in sheets.items() if rows}
+
+
+def _rows(sheet: python_calamine.CalamineSheet, fill_merged: bool) -> Sheet:
+    rows = sheet.to_python(skip_empty_area=False)
+    for (top, left), (bottom, _) in (sheet.merged_cell_ranges or ()) if fill_merged else ():
+        for row in rows[top + 1 : bottom + 1]:
+            row[left : left + 1] = rows[top][left : left + 1]
+    return rows
 
 
 def _text(value: Any) -> str:

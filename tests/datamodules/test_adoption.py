@@ -11,7 +11,7 @@ from tests.datamodules.helpers import csv_data, gathered
 from tests.helpers import datamodule, tensors
 
 HEADER = "site,code,size,y\n"
-ROWS = [f"{'abc'[i % 3]},{['7', 'x', 'z', 'x'][i % 4]},{i},{['cat', 'dog'][i % 2]}\n" for i in range(60)]
+ROWS = [f"{'abc'[i % 3]},{['7', 'x', 'z', 'x'][i % 4]},{i * i},{['cat', 'dog'][i % 2]}\n" for i in range(60)]
 
 
 @pytest.fixture
@@ -134,9 +134,9 @@ def test_all_samples_go_to_one_stage_before_or_after_adoption(trained, stage, fi
 
 
 def test_without_a_model_the_encoding_follows_the_new_training_rows(trained):
-    assert trained.spec["input_mean"][3] != 29.5
+    assert trained.spec["input_mean"][3] != pytest.approx(59 * 119 / 6)
     trained.use_all_for("train")
-    assert trained.spec["input_mean"][3] == 29.5
+    assert trained.spec["input_mean"][3] == pytest.approx(59 * 119 / 6)
 
 
 def test_images_of_one_class_and_domain(tree):

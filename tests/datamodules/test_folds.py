@@ -48,7 +48,7 @@ def test_a_fold_in_time_trains_only_on_its_past(frame):
 
 @pytest.mark.parametrize("options", [{}, {"group": "person"}, {"time": "day"}])
 def test_a_site_of_one_row_trains_in_every_fold(frame, options):
-    frame.loc[0, ["site", "person"]] = 9, 99
+    frame.loc[0, ["site", "person", "day"]] = 9, 99, 0
     assert all(0 in rows_of(frame, (k, 3), **options)[0].index for k in range(3))
 
 

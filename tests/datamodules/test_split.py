@@ -70,8 +70,8 @@ def test_limits_and_draws_leave_the_test_set_alone(seed):
     assert np.bincount(cells[few == TRAIN]).max() == 3 and np.bincount(cells[few == VAL]).max() == 2
 
 
-def test_a_further_domain_does_not_move_the_others():
-    samples = random_samples(2)
+def test_without_classes_a_further_domain_does_not_move_the_others():
+    samples = dataclasses.replace(random_samples(2), class_names=None)
     kept = samples.domains > 0
     fields = {name: getattr(samples, name)[kept] for name in ("targets", "keys", "contents")}
     fewer = dataclasses.replace(

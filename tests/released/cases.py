@@ -136,7 +136,8 @@ def fingerprints():
     found = {}
     for stage in ("train", "val", "test"):
         for name, options in TABLES.items():
-            found[f"{name} {stage}"] = TableDataModule("sites.csv", "site", **options).sample_ids(stage).tolist()
+            data = TableDataModule("sites.csv", "site", reader=1, **options)
+            found[f"{name} {stage}"] = data.sample_ids(stage).tolist()
         for name in ("ratings.csv", "jester.csv"):
             found[f"{name} {stage}"] = RatingsDataModule(name).user_ids(stage).tolist()
     return found

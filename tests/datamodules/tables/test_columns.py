@@ -66,12 +66,12 @@ def test_an_impossible_date_is_refused_with_its_line():
 
 
 @pytest.mark.parametrize("times", [DAYS.strftime("%d/%m/%Y"), np.arange(60) * 1.5])
-def test_with_time_each_sites_latest_rows_test_and_those_before_validate(times):
-    frame = plots().assign(site=np.repeat(["early", "late"], 30), when=times, y=np.arange(60) + 0.5)
+def test_with_time_the_latest_rows_test_and_those_before_validate(times):
+    frame = plots().assign(when=times, y=np.arange(60) + 0.5)
     data = read(frame.sample(frac=1, random_state=0), time="when", test_fraction=0.2, val_fraction=0.1)
     loaders = (data.constraint_dataloader(), data.val_dataloader(), data.test_dataloader())
-    train, val, test = (sorted(int(y) % 30 for (y,) in gathered(loader, "targets")) for loader in loaders)
-    assert test == sorted([*range(24, 30)] * 2) and val and max(train) < min(val) and max(val) == 23
+    train, val, test = (sorted(int(y) for (y,) in gathered(loader, "targets")) for loader in loaders)
+    assert (train, val, test) == ([*range(43)], [*range(43, 48)], [*range(48, 60)])
 
 
 @pytest.mark.parametrize("wild", ["99999", "1e12", "-5e6"])
@@ -122,18 +122,11 @@ def test_months_of_a_data_frame_are_dates():
     assert column(data, "month")["range"] == ["2020-01-01", "2024-12-01"]
 
 
-@pytest.mark.parametrize(("name", "offset"), [("depth", 1e8), ("y", 1e8), ("y", 1.7e9), ("y", 1e5)])
-def test_an_offset_that_float32_cannot_carry_gets_a_note(name, offset):
-    frame = plots()
-    data = read(frame.assign(**{name: frame[name].astype(float) + offset}))
-    assert ("varies only in its last digits" in notes(data)) == (offset > 1e6)
-
-
 def test_a_split_that_groups_and_times_have_upset_gets_a_note():
     frame = plots().assign(year=np.arange(60) // 15, person=np.arange(60) // 3 % 10)
-    assert "50% of the rows validate or test" in notes(read(frame, time="year", group="person", val_fraction=0))
-    assert "validate or test" not in notes(read(frame, time="year", val_fraction=0))
+    assert "Only 50% of the rows train" in notes(read(frame, time="year", group="person", val_fraction=0))
+    assert "of the rows train" not in notes(read(frame, time="year", val_fraction=0))
 
 
 def test_a_class_that_validation_lacks_gets_a_note():
-    assert "No validation row has the class 'rare'" in notes(read(plots().assign(y=["rare"] * 3 + ["usual"] * 57)))
+    assert "No validation row has the class 'rare'" in notes(read(plots().assign(y=["rare"] + ["usual"] * 59)))

@@ -53,17 +53,17 @@ def test_declared_markers_hold_at_prediction_and_more_can_be_given():
 
 @pytest.mark.parametrize("name", ["site", "kind", "y"])
 def test_the_real_value_na_gets_a_note_and_can_be_kept(name):
-    frame = plots().assign(**{name: cycled("NA", "EU", "AS")})
+    frame = plots().assign(**{name: cycled("NA", "Europe", "Asia")})
     assert "'NA'" in notes(read(frame)) and "If that is a real value, set `missing`" in notes(read(frame))
     data = read(frame, missing=[])
     names = {"site": data.spec["domains"], "y": data.spec["classes"], "kind": column(data, "kind")["commonest"]}
-    assert sum(sizes(data).values()) == 60 and sorted(map(str.upper, names[name])) == ["AS", "EU", "NA"]
+    assert sum(sizes(data).values()) == 60 and sorted(map(str.upper, names[name])) == ["ASIA", "EUROPE", "NA"]
 
 
 def test_na_beside_one_other_class_is_a_class_for_the_model_and_its_later_tables():
     frame = plots().assign(y=cycled("NA", "EU"))
     data = read(frame)
-    assert data.spec["classes"] == ["EU", "NA"] and "'NA' is read as a class" in notes(data)
+    assert data.spec["classes"] == ["EU", "NA"] and "'NA' is taken as a name" in notes(data)
     later = read(frame.assign(y=cycled("NA", "NA", "EU", "")))
     later.adopt(data.spec)
     assert sum(sizes(later).values()) == 45

@@ -12,7 +12,7 @@ from datamodules import DataError
 from datamodules.tables import text
 from datamodules.tables.sources import read_table
 from datamodules.unlabelled import read_inputs
-from tests.datamodules.tables.helpers import notes, opened, plots, read, saved, served, sizes
+from tests.datamodules.tables.helpers import opened, plots, read, saved, served, sizes
 
 
 def typed():
@@ -83,9 +83,10 @@ def test_an_error_counts_the_lines_inside_quoted_cells():
         opened("t.csv").summary()
 
 
-def test_a_guessed_encoding_is_named_and_a_stated_one_is_used():
+def test_an_encoding_is_asked_for_and_used():
     plots().assign(site="Москва").to_csv("t.csv", index=False, encoding="cp1251")
-    assert "read as Windows-1252" in notes(opened("t.csv")) and "`encoding`" in notes(opened("t.csv"))
+    with pytest.raises(DataError, match=r"line 2: .*`encoding`"):
+        opened("t.csv").summary()
     assert sizes(opened("t.csv", encoding="cp1251")) == {"Москва": 60}
 
 

@@ -35,7 +35,6 @@ MESSES = {
     "quoted decimal commas": lambda text: re.sub(r"(\d+)\.(\d+)", r'"\1,\2"', text).encode(),
     "tabs in UTF-16": lambda text: text.replace(",", "\t").encode("utf-16"),
     "BOM and CRLF": lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
-    "Windows-1252": lambda text: text.encode("cp1252"),
     "blank rows": lambda text: text.replace("\n", "\n\n,,,,\n").encode(),
     "a title": lambda text: f"Prices by site, 2024\n\nsep=,\n{text}".encode(),
     "padding and blank columns": lambda text: text.replace(",", " , ").replace("\n", ",,\n").encode(),
