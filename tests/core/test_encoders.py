@@ -2,6 +2,8 @@
 
 import json
 import shutil
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -169,15 +171,23 @@ def test_cached_features_follow_the_normalisation_and_the_config(tmp_path, tree,
 
 
 def test_offline_a_file_that_is_not_cached_is_not_taken_for_absent(tmp_path, monkeypatch):
-    from huggingface_hub import constants
+    from huggingface_hub import constants, errors
 
     expected, repository = embed(text_model(tmp_path / "bert", "cls_token")), tmp_path / "hub" / "models--our--bert"
     shutil.copytree(tmp_path / "bert", snapshot := repository / "snapshots" / ("0" * 40))
     (repository / "refs").mkdir()
     (repository / "refs" / "main").write_text(snapshot.name)
-    write_json(repository / ".no_exist" / snapshot.name / "config_sentence_transformers.json", "")
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(repository.parent))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+
+    def from_a_mirror(source, path):
+        if (snapshot / path).exists():
+            return snapshot / path
+        (answer := OSError()).response = SimpleNamespace(status_code=404)
+        raise errors.LocalEntryNotFoundError("not found") from answer
+
+    with mock.patch("huggingface_hub.hf_hub_download", from_a_mirror):
+        embed("hf/our/bert")  # as prepare would
     torch.testing.assert_close(embed("hf/our/bert"), expected)
     (snapshot / "modules.json").unlink()
     with pytest.raises(UsageError, match=r"out of reach.* modules\.json"):

@@ -1,5 +1,6 @@
 """How an hf/ model reads and pools text, from its own files and those that sentence-transformers adds."""
 
+import contextlib
 import json
 import re
 from pathlib import Path
@@ -28,15 +29,20 @@ def file_of(name: str, path: str) -> str | None:
         return str(file) if (file := Path(source, path)).is_file() else None
     try:
         return hf_hub_download(source, path)
-    except errors.LocalEntryNotFoundError:  # offline, where the cache may still have noted that there is no such file
+    except errors.EntryNotFoundError as error:
+        response = getattr(error.__cause__ or error, "response", None)
+    if try_to_load_from_cache(source, path) is None:  # so the cache has no note that there is no such file
         require(
-            try_to_load_from_cache(source, path) is not None,
+            response is not None and response.status_code == 404,
             f"The hub is out of reach, and the cache does not know whether {name} has a {path}, which would change "
             "its features. Run cross-learning prepare with a network first, or name a folder that holds the model.",
         )
-        return None
-    except errors.EntryNotFoundError:
-        return None
+        snapshot = Path(str(try_to_load_from_cache(source, "config.json"))).parent
+        note = snapshot.parents[1] / ".no_exist" / snapshot.name / path  # which the client omits after a mirror's 404
+        with contextlib.suppress(OSError):
+            note.parent.mkdir(parents=True, exist_ok=True)
+            note.touch()
+    return None
 
 
 def _read(name: str, path: str) -> Any:
