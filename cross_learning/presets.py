@@ -1,8 +1,6 @@
-"""Where the presets lie, and the defaults that the command and the estimators share."""
+"""Where the presets lie."""
 
 from pathlib import Path
-
-DEFAULT_EPOCHS = 20
 
 
 def presets() -> dict[str, Path]:

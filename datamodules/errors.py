@@ -7,6 +7,10 @@ class DataError(ValueError):
     """Data or a data option cannot be used. The message names the cause and the remedy."""
 
 
+class Aside(str):
+    """A reader's note that changes no result, so that it need be no warning."""
+
+
 def some(names: Sequence[object], limit: int = 8) -> str:
     """List the first few names, for a message."""
     shown = ", ".join(repr(str(name)) for name in names[:limit])

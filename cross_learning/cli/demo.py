@@ -8,7 +8,7 @@ import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from cross_learning.cli import runs, training
+from cross_learning.cli import runs, scoring, training
 from cross_learning.cli.config_files import read_config
 from cross_learning.cli.options import PlainParser
 from cross_learning.cli.printing import table
@@ -27,7 +27,7 @@ Scores = Mapping[str, Mapping[str, float]]
 def demo(args: Sequence[str]) -> None:
     """Train cross-learning and both extremes on a built-in example, and compare them on its test images."""
     preset = read_config(config := str(presets()["demo"]))
-    parser = PlainParser(prog="cross-learning demo", description=demo.__doc__, allow_abbrev=False)
+    parser = PlainParser(demo)
     parser.add_argument("--epsilon", type=float, default=preset["model"]["epsilon"], help="default: %(default)s")
     parser.add_argument("--seed", type=int, default=0, help="of the split and the first weights")
     parser.add_argument("--trainer.default_root_dir", dest="runs", type=Path, default=Path("runs"))
@@ -56,7 +56,7 @@ def _run(folder: Path, options: list[str]) -> dict[str, float]:
     run = ["--trainer.default_root_dir", str(folder.parent), "--name", folder.name, "--trainer.accelerator", "cpu"]
     with contextlib.redirect_stdout(io.StringIO()):
         training.fit([*run, *options])
-        training.test([*run, "--ckpt_path", "last"])
+        scoring.test([*run, "--ckpt_path", "last"])
     return json.loads((folder / "metrics.json").read_bytes())
 
 

@@ -1,9 +1,15 @@
-"""Which devices a command takes when the user has named none, and the line that says so."""
+"""Which devices a command takes, and how it ends all ranks when one fails. They would wait for half an hour."""
 
+import contextlib
 import os
+import signal
+import sys
+import traceback
+from collections.abc import Iterator
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from lightning.pytorch import Trainer
 from lightning.pytorch.accelerators import MPSAccelerator
 from lightning.pytorch.plugins.environments import LSFEnvironment, MPIEnvironment
@@ -52,3 +58,24 @@ def describe_devices(trainer: Trainer) -> str:
     elif device.type == "cuda" and (visible := torch.cuda.device_count()) > trainer.num_devices:
         lines[0] += f" {visible} GPUs are visible; --trainer.devices chooses among them."
     return "\n".join(lines)
+
+
+@contextlib.contextmanager
+def ending_ranks(trainer: Trainer) -> Iterator[Trainer]:
+    """On a failure, end the ranks that this process has started. Lightning does that only when one of those fails."""
+    try:
+        yield trainer
+    except Exception:
+        if trainer.strategy.launcher is not None:
+            trainer.strategy.launcher.kill(getattr(signal, "SIGKILL", signal.SIGTERM))
+        raise
+
+
+def exit_if_rank(status: int, unreported: Exception | None = None) -> None:
+    """As one of several ranks, exit without shutting the process group down, which under NCCL waits for the others."""
+    if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
+        if unreported is not None:
+            traceback.print_exception(unreported)
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(status)

@@ -1,98 +1,97 @@
-"""export."""
+"""export and strip, which write a model to be handed on."""
 
-import json
+import importlib.util
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from cross_learning.cli import runs
 from cross_learning.cli.options import PlainParser
-from cross_learning.cli.predicting import add_network_options, domain_named, open_model
+from cross_learning.cli.predicting import add_network_options, open_model, place_of
 from cross_learning.core.networks.building import example_input
 from cross_learning.errors import require
 from cross_learning.export import programs
-from cross_learning.export.all_domains import AllDomains
-from cross_learning.files import replacing
+from cross_learning.export.all_domains import Served
+from cross_learning.settings import without_paths
+from cross_learning.training.checkpoints import KEY, read_checkpoint, without_optimizer, write_checkpoint
+from cross_learning.training.footprint import amount
 from cross_learning.training.module import DomainModule
+from datamodules.errors import some
 
 _INPUTS = {
     "image": "float32 (batch, channels, height, width) in [0, 1]: RGB, squashed to that size with a bilinear filter",
-    "table": "float32 (batch, features) following columns: numbers as they are (the mean where missing), categories "
-    "one-hot (in lower case, with underscores for spaces)",
+    "table": "float32 (batch, features) following columns: numbers less any offset (the mean where missing), "
+    "categories one-hot (in lower case, with underscores for spaces)",
 }
+
+
+def strip(args: Sequence[str]) -> None:
+    """Write a checkpoint without its optimizer and this machine's paths. It serves for everything but resuming."""
+    (parser := PlainParser(strip)).add_argument("--ckpt_path", type=Path, required=True)
+    parser.add_argument("--output", type=Path, required=True, help="FILE.ckpt, or the checkpoint itself")
+    source, output = (options := parser.parse_args(args)).ckpt_path, options.output
+    require(output.suffix == ".ckpt", f"--output is {output}. Give a name that ends in .ckpt.")
+    checkpoint, before = read_checkpoint(source, lazily=True), source.stat()
+    require("position" in checkpoint[KEY], "A ranking model has no optimizer to leave out. Use it as it is.")
+    with runs.exclusive(runs.run_of(output), needed=output.parent.name == "checkpoints"):
+        if output.resolve() != source.resolve():
+            runs.check_output(output)
+        require(source.stat().st_mtime_ns == before.st_mtime_ns, f"{source} has just been written anew. Repeat this.")
+        write_checkpoint(without_paths(without_optimizer(checkpoint)), output)
+    print(f"Checkpoint: {output} ({amount(output.stat().st_size)}, from {amount(before.st_size)})")
 
 
 def export(args: Sequence[str]) -> None:
     """Write a model for use without this package: all its domains and the central network, or the one named."""
-    parser = PlainParser(prog="cross-learning export", description=export.__doc__)
-    parser.add_argument("--ckpt_path", type=Path, required=True)
+    (parser := PlainParser(export)).add_argument("--ckpt_path", type=Path, required=True)
     add_network_options(parser)
     parser.add_argument("--output", type=Path, required=True, help="FILE.pt2 for torch.export, or FILE.onnx")
-    options = parser.parse_args(args)
-    ending = options.output.suffix.lower()
-    require(
-        ending in (".pt2", ".pt", ".onnx"),
-        f"The ending of {options.output} names no format. Use .pt2 (torch.export) or .onnx.",
-    )
-    require(
-        options.output.resolve() != options.ckpt_path.resolve(),
-        f"--output would overwrite {options.output}. Give another file.",
-    )
-    if as_onnx := ending == ".onnx":
-        programs.require_onnx()
+    output = (options := parser.parse_args(args)).output
+    as_onnx = (ending := output.suffix.lower()) == ".onnx"
+    require(as_onnx or ending in (".pt2", ".pt"), f"The ending of {output} names no format. Use .pt2 or .onnx.")
+    require(not as_onnx or importlib.util.find_spec("onnxscript"), "ONNX needs more: pip install onnx onnxscript")
+    runs.check_output(output, options.ckpt_path)
     model = open_model(options)
     require(isinstance(model, DomainModule), "export writes networks, and this checkpoint has none. Use predict.")
-    require(
-        not model.tokenizer,
-        "This model reads text, and neither format can hold its tokenizer. Use predict, or cross_learning.load.",
-    )
+    require(not model.tokenizer, "Neither format can hold this model's tokenizer. Use predict, or cross_learning.load.")
+    spec, place = model.spec, -1 if options.domain is None else place_of(model, options.domain)
+    dtype = spec["input_dtype"] if spec.get("raw_inputs") else None
+    takes = _INPUTS.get(spec.get("input_kind", ""), f"{dtype or 'float32'} (batch, *input_shape), as in training")
+    about = {key: spec.get(key) for key in ("classes", "input_shape", "columns", *["labels"] * ("labels" in spec))}
+    about |= {"domain": None if place < 0 else spec["domains"][place], "inputs": takes}
+    about["outputs"], example = model.target.outputs_are, example_input(spec["input_shape"], dtype)
     if options.central or options.domain is not None:
-        contents = _one_network(model, None if options.central else domain_named(model, options.domain), as_onnx)
+        program = programs.trace(model.network_for(about["domain"]), example)
+        files = programs.write(program, output, about, (["inputs"], ["outputs"]))
     else:
-        contents = _all_domains(model, as_onnx)
-    with replacing(options.output) as file:
-        file.write(contents)
-    if options.output.suffix != ".pt2" and not as_onnx:
+        files = _all_domains(model, example, output, about, as_onnx)
+    if output.suffix != ".pt2" and not as_onnx:
         print("Note: torch.export.load warns about a name that does not end in .pt2. Rename it, or pass an open file.")
-    print(f"Exported: {options.output}")
+    print(f"Exported: {' with its weights in '.join(map(str, files))}")
 
 
-def _described(model: DomainModule, domain: str | None) -> tuple[dict[str, Any], Any]:
-    """The metadata, and an example of the inputs."""
-    metadata = {key: model.spec.get(key) for key in ("classes", "input_shape", "columns")} | {
-        "domain": domain,
-        "inputs": _INPUTS.get(model.spec.get("input_kind", ""), "float32 (batch, *input_shape), as in training"),
-        "outputs": model.target.outputs_are,
-        **{key: model.spec[key] for key in ("labels",) if key in model.spec},
-    }
-    dtype = model.spec["input_dtype"] if model.spec.get("raw_inputs") else None
-    if dtype is not None:
-        metadata["inputs"] = f"{dtype} (batch, *input_shape), as in training"
-    return metadata, example_input(model.spec["input_shape"], dtype)
-
-
-def _one_network(model: DomainModule, domain: str | None, as_onnx: bool) -> bytes:
-    metadata, example = _described(model, domain)
-    program = programs.trace(model.network_for(domain), example)
-    if as_onnx:
-        return programs.onnx_bytes(programs.to_onnx(program, ["inputs"], ["outputs"]), json.dumps(metadata))
-    return programs.program_bytes(program, json.dumps(metadata))
-
-
-def _all_domains(model: DomainModule, as_onnx: bool) -> bytes:
-    metadata, example = _described(model, None)
-    network = AllDomains(model)
-    program = programs.trace(network, example, torch.tensor([0, -1]))
-    metadata |= {"domains": model.spec["domains"], "unknown_domains": "central" if network.serves_unknown else "NaN"}
+def _all_domains(model: DomainModule, example: Any, output: Path, about: dict[str, Any], as_onnx: bool) -> list[Path]:
+    spec, served, examples = model.spec, Served(model), (example, torch.tensor([0, -1]))
+    network = served.network
+    about |= {"domains": spec["domains"], "unknown_domains": "central" if network.serves_unknown else "NaN"}
     if not network.serves_unknown:
         print("Note: this model has no trained central network, so the rows of unknown domains get NaN.")
-    if as_onnx:
-        from cross_learning.export.served import served  # which needs onnx
+    if as_onnx and spec.get("input_kind") == "table":
+        served.decode(*examples)
+    if not served.decodes and not type(model.target).decode.__module__.startswith("cross_learning."):
+        print("Note: the file gives the outputs before the target's `decode`, which the caller must apply.")
+    program = programs.trace(served, *examples)
+    if not as_onnx:
+        about["domain_input"] = "the second: int64 (batch), each row's place in domains, or -1 for an unknown one"
+        about["outputs"] += ", then the lower and the upper ends of the 90% intervals" * (len(served.names) > 1)
+        return programs.write(program, output, about)
+    from cross_learning.export.served import TAKES, serve  # which needs onnx
 
-        proto, about = served(model, program, network.serves_unknown)
-        return programs.onnx_bytes(proto, json.dumps(metadata | about))
-    metadata["domain_input"] = "the second: int64 (batch), each row's place in domains, or -1 for an unknown one"
-    if network.bounds is not None:
-        metadata["outputs"] += ", then the lower and the upper ends of the 90% intervals"
-    return programs.program_bytes(program, json.dumps(metadata))
+    if dates := [
+        column.get("heading", column["name"]) for column in about["columns"] or () if column["kind"] == "date"
+    ]:
+        print(f"Note: the file takes the dates of {some(dates)} as {TAKES['date']}. Any other form gives NaN.")
+        print("Where training's times had a zone, the Z is needed.")
+    return programs.write(program, output, about, wrap=lambda p: serve(p, served.names, spec, network.serves_unknown))

@@ -1,16 +1,40 @@
-"""The inspect command."""
+"""inspect and prepare, which read the data as fit would."""
 
 import json
 from collections.abc import Sequence
 from typing import Any
 
-from cross_learning.cli.flags import with_flags
+from lightning.pytorch import Trainer
+from lightning.pytorch.plugins.environments import LightningEnvironment
+
+from cross_learning import fitting
+from cross_learning.cli.messages import with_flags
 from cross_learning.cli.options import Options
 from cross_learning.cli.printing import describe_target, table
 from cross_learning.core.factories import instantiate
 from cross_learning.errors import require
+from cross_learning.training.module import DomainModule
 from datamodules import RatingsDataModule
+from datamodules.base import SplitDataModule
 from datamodules.errors import some
+
+_RATINGS = "{ratings:,} ratings from {range[0]:g} to {range[1]:g}, by {users:,} users of {items:,} items."
+
+
+def prepare(args: Sequence[str]) -> None:
+    """Fill the caches that fit or sweep would fill with the same options: images, weights and features."""
+    settings = Options("prepare", args).resolve()
+    model, data = fitting.make_model(settings), instantiate(settings["data"])
+    data.prepare_data()
+    if isinstance(model, DomainModule):
+        model.build_for(data)
+        alone = Trainer(
+            accelerator=settings["trainer"]["accelerator"], devices=1, plugins=[LightningEnvironment()], logger=False
+        )
+        model.attach(data, alone.strategy.root_device)
+    cache = getattr(data, "cache_dir", None)
+    cached = cache and ("columns" not in (spec := getattr(model, "spec", {})) or "text" in spec)
+    print(f"Ready. The cache is in {cache}" if cached else "This data needs no cache.")
 
 
 def inspect(args: Sequence[str]) -> None:
@@ -18,31 +42,22 @@ def inspect(args: Sequence[str]) -> None:
     rest = [argument for argument in args if argument != "--json"]
     if rest and not rest[0].startswith("-"):
         rest.insert(0, "--data.root")
-    section = Options("inspect", rest).settings["data"]
+    section = Options("inspect", rest).resolve()["data"]
     if "skip_unreadable" in section["init_args"]:
         section["init_args"]["skip_unreadable"] = True  # so that they are listed beside the rest
-    data = instantiate(section)
-    if isinstance(data, RatingsDataModule):
-        ratings = data.ratings
-        summary: dict[str, Any] = {
-            "ratings": len(ratings.values),
-            "users": len(ratings.users),
-            "items": len(ratings.items),
-        }
-        summary |= {"range": [ratings.values.min().item(), ratings.values.max().item()], "problems": data.notes()}
+    if isinstance(data := instantiate(section), RatingsDataModule):
+        values, users, items = data.ratings.values, data.ratings.users, data.ratings.items
+        summary: dict[str, Any] = {"ratings": len(values), "users": len(users), "items": len(items)}
+        summary |= {"range": [values.min().item(), values.max().item()], "problems": data.notes()}
     else:
-        require(hasattr(data, "summary"), f"inspect reads data in domains, and {section['class_path']} is not that.")
+        require(isinstance(data, SplitDataModule), "inspect needs one of this package's datamodules. Change --data.")
         summary = data.summary()
     summary["problems"] = list(map(with_flags, summary["problems"]))
     if "--json" in args:
         print(json.dumps(summary))
         return
     if "ratings" in summary:
-        print(
-            "{ratings:,} ratings from {range[0]:g} to {range[1]:g}, by {users:,} users of {items:,} items.".format(
-                **summary
-            )
-        )
+        print(_RATINGS.format(**summary))
     else:
         _print_domains(summary)
     for problem in summary["problems"]:

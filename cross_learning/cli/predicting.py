@@ -1,23 +1,21 @@
 """predict."""
 
 import argparse
-import csv
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from lightning.pytorch.utilities import move_data_to_device
-from torch import Tensor
 
-from cross_learning.cli import ranking
-from cross_learning.cli.flags import with_flags
-from cross_learning.cli.options import PlainParser
-from cross_learning.core.intervals import NO_INTERVALS, Bounds
+from cross_learning.cli import ranking, runs
+from cross_learning.cli.messages import with_flags
+from cross_learning.cli.options import PlainParser, names_in
+from cross_learning.core.intervals import NO_INTERVALS
+from cross_learning.core.predictor import Predictor
 from cross_learning.errors import UsageError, require
 from cross_learning.files import write_csv
 from cross_learning.places import Places
-from cross_learning.training.checkpoints import load
+from cross_learning.training.checkpoints import load, read_checkpoint
 from cross_learning.training.module import DomainModule
 from datamodules.errors import some
 from datamodules.names import name_key
@@ -40,116 +38,89 @@ def open_model(options: argparse.Namespace) -> Any:
     return load(options.ckpt_path, **({"network": options.network} if options.network else {}))
 
 
-def domain_named(model: DomainModule, name: str | None) -> str:
-    """The model's spelling of a domain's name."""
-    names = model.spec["domains"]
-    require(name is not None, f"Choose a network: --domain with one of {some(names)}, or --central.")
-    place = Places(model.spec)[name or ""]
-    require(place >= 0, f"There is no domain {name!r}. Give one of {some(names)}, or ask for --central.")
-    return names[place]
+def place_of(model: DomainModule, name: str | None) -> int:
+    """The index of the domain that --domain names."""
+    names, place = some(model.spec["domains"]), Places(model.spec)[name or ""]
+    require(name is not None, f"Choose a network: --domain with one of {names}, or --central.")
+    require(place >= 0, f"There is no domain {name!r}. Give one of {names}, or ask for --central.")
+    return place
 
 
 def predict(args: Sequence[str]) -> None:
     """Write a CSV of predictions for an image, a folder of images or a table, or of each user's best items."""
-    parser = PlainParser(prog="cross-learning predict", description=predict.__doc__)
-    parser.add_argument("--ckpt_path", type=Path, required=True)
-    parser.add_argument("--inputs", "--data.root", type=Path, help="for ranking, by default the ratings of the fit")
-    parser.add_argument("--output", type=Path, default=Path("predictions.csv"))
-    parser.add_argument("--decimal", choices=[".", ","], help="a table's decimal mark, where it is ambiguous")
-    parser.add_argument("--encoding", help="a table's text encoding, if it is neither Unicode nor Windows-1252")
-    group = parser.add_argument_group("for networks")
-    for_networks = add_network_options(group)
-    for_networks += [group.add_argument("--skip_unreadable", action="store_true", help="leave out damaged images")]
-    for_networks += [
-        group.add_argument(
-            "--unknown_domains", choices=["error", "central"], default="error", help="what serves their rows"
-        ),
-        group.add_argument("--keep", type=_names, metavar="[COLUMN,...]", help="copy these columns to the output"),
-        group.add_argument("--missing", type=_names, metavar="[TEXT,...]", help="further markers of a missing cell"),
-        group.add_argument("--day_first", type=_yes_or_no, metavar="true|false", help="whether 01/02 is in February"),
+    add = (parser := PlainParser(predict)).add_argument
+    add("--ckpt_path", type=Path, required=True)
+    add("--inputs", "--data.root", type=Path, help="for ranking, by default the ratings of the fit")
+    add("--output", type=Path, default=Path("predictions.csv"))
+    for_files = [
+        add("--decimal", choices=[".", ","], help="a table's decimal mark, where it is ambiguous"),
+        add("--encoding", help="a table's text encoding, if it is not Unicode"),
+    ]
+    for_networks = add_network_options(group := parser.add_argument_group("for networks"))
+    add = group.add_argument
+    for_networks += [add("--unknown_domains", choices=["error", "central"], default="error", help="what serves them")]
+    for_images = [add("--skip_unreadable", action="store_true", help="leave out damaged images")]
+    for_tables = [
+        add("--keep", type=names_in, metavar="[COLUMN,...]", help="copy these columns to the output"),
+        add("--missing", type=names_in, metavar="[TEXT,...]", help="further markers of a missing cell"),
+        add("--day_first", type=str.lower, choices=["true", "false"], help="whether 01/02 is in February"),
     ]
     for_ranking = ranking.add_options(parser.add_argument_group("for ranking"))
-    options = parser.parse_args(args)
-    model = open_model(options)
-    ranks = not isinstance(model, DomainModule)
-    for action in for_networks if ranks else for_ranking:
+    model = open_model(options := parser.parse_args(args))
+    kind = model.spec.get("input_kind") if isinstance(model, DomainModule) else "ratings"
+    by_kind = {"ratings": for_ranking + for_files, "table": for_networks + for_tables + for_files}
+    by_kind["image"] = for_networks + for_images
+    for action in {*for_ranking, *by_kind["table"], *for_images}.difference(by_kind.get(kind or "", for_networks)):
         unused = getattr(options, action.dest) == action.default
         require(unused, f"{action.option_strings[0]} does not apply to this checkpoint. Leave it out.")
-    rows, sources = ranking.ranked_rows(model, options) if ranks else (_rows(model, options), [options.inputs])
-    require(all(sources), "Give --inputs: an image, a folder of images, or a table.")
-    require(
-        options.output.resolve() not in [path.resolve() for path in (*sources, options.ckpt_path)],
-        f"--output would overwrite {options.output}. Give another file.",
-    )
+    options.day_first = options.day_first and options.day_first == "true"
+    stored = read_checkpoint(options.ckpt_path, lazily=True).get("datamodule_hyper_parameters", {})
+    if kind == "ratings":
+        rows, source = ranking.ranked_rows(model, options, stored)
+    else:
+        require(options.inputs, "Give --inputs: an image, a folder of images, or a table.")
+        rows, source = _rows(model, options), options.inputs
+    runs.check_output(options.output, source, options.ckpt_path, stored.get("root"), stored.get("manifest"))
     write_csv(options.output, rows)
     print(f"Predictions: {options.output}")
 
 
-def _names(text: str) -> list[str]:
-    """Read a or [a,b]. A name with a comma goes in double quotes."""
-    listed = text.startswith("[") and text.endswith("]")
-    return [name.strip() for name in next(csv.reader([text[1:-1]], skipinitialspace=True))] if listed else [text]
+def _places(model: DomainModule, options: argparse.Namespace, places: Places, names: list, stated: Any) -> list[int]:
+    """The network that serves each of some rows, whose own domains may be `stated`."""
+    known = model.spec["domains"]
+    if options.central:
+        return [-1] * len(names)
+    if options.domain is not None and options.unknown_domains == "central":
+        return [places[options.domain]] * len(names)
+    if options.domain is not None or stated is None:
+        return [0 if options.domain is None and len(known) == 1 else place_of(model, options.domain)] * len(names)
+    if -1 in (found := [places[name] for name in stated]) and options.unknown_domains != "central":
+        raise UsageError(
+            f"Row {names[found.index(-1)]} of the table: there is no domain {stated[found.index(-1)]!r}. "
+            f"Give one of {some(known)}, add it with adapt, or set --unknown_domains central."
+        )
+    return found
 
 
-def _yes_or_no(text: str) -> bool:
-    if text.lower() not in ("true", "false"):
-        raise argparse.ArgumentTypeError("give true or false")
-    return text.lower() == "true"
-
-
-def _kept_columns(model: DomainModule, options: argparse.Namespace, ours: list[str]) -> dict[str, list[str]]:
-    """The columns of --keep. One that is named like a column of ours gets input/ in front."""
-    if not options.keep:
-        return {}
-    require(model.spec.get("input_kind") == "table", "--keep copies a table's columns. Leave it out for images.")
-    names = list({name_key(name): name for name in options.keep}.values())
-    columns = read_columns(options.inputs, names, vars(options), model.spec)
-    return {f"input/{name}" if name in ours else name: cells for name, cells in zip(names, columns, strict=True)}
-
-
-def _columns(model: DomainModule, bounds: Bounds | None, predictions: Tensor, domains: Tensor) -> dict[str, list[Any]]:
-    """The target's columns, and in regression the ends of the interval."""
-    columns = model.target.decode(predictions)
-    if model.predicts_one_number:
-        ends = [end.tolist() for end in bounds(predictions, domains)] if bounds else [[None] * len(domains)] * 2
-        columns |= {name: end for name, end in zip(("lower", "upper"), ends, strict=True) if name not in columns}
-    return columns
-
-
-@torch.no_grad()
 def _rows(model: DomainModule, options: argparse.Namespace) -> Iterator[Sequence[object]]:
     model.to(torch.accelerator.current_accelerator(check_available=True) or "cpu", torch.float32)
-    known, unknown, bounds = model.spec["domains"], set(), model.bounds()
-    ours = ["input", "domain", *_columns(model, None, torch.zeros(1, model.target.num_outputs), torch.zeros(1))]
+    predictor, served, unknown = Predictor(model), [*model.spec["domains"], "(central)"], set[str]()
+    by_name = Places(model.spec)
+    example = model.rescale(model.tensor([[0.0] * model.target.num_outputs])).cpu()
+    digits = ".9g" if example.dtype == torch.float32 else ""  # all that the model computes
+    ours = ["input", "domain", *predictor.decode(example.double(), torch.tensor([0]))]
     chunks = read_inputs(options.inputs, model.spec, vars(options))
-    kept = _kept_columns(model, options, ours)
-    yield [*ours, *kept]
-    kept_rows = zip(*kept.values(), strict=True)
-    place_of = Places(model.spec).__getitem__
+    keep = list({name_key(name): name for name in options.keep or ()}.values())
+    kept_rows = zip(*read_columns(options.inputs, keep, vars(options), model.spec) if keep else (), strict=True)
+    yield [*ours, *(f"input/{name}" if name in ours else name for name in keep)]
     for names, stated, inputs in chunks:
-        if options.central:
-            places = [-1] * len(names)
-        elif options.domain is None and stated is not None:
-            places = list(map(place_of, stated))
-            unknown |= {name for name, place in zip(stated, places, strict=True) if place < 0}
-            if unknown and options.unknown_domains != "central":
-                raise UsageError(
-                    f"Row {names[places.index(-1)]} of the table: there is no domain {stated[places.index(-1)]!r}. "
-                    f"Give one of {some(known)}, add it with adapt, or set --unknown_domains central."
-                )
-        elif options.unknown_domains == "central" and options.domain is not None:
-            places = [place_of(options.domain)] * len(names)
-        elif options.domain is None and len(known) == 1:
-            places = [0] * len(names)
-        else:
-            places = [known.index(domain_named(model, options.domain))] * len(names)
-        domains = torch.tensor(places)
-        predictions = model.predict_rows(*move_data_to_device((inputs, domains), model.device)).cpu()
-        columns = _columns(model, bounds, predictions, domains)
-        for name, place, *cells in zip(names, places, *columns.values(), strict=True):
-            rounded = (float(f"{cell:.7g}") if isinstance(cell, float) else cell for cell in cells)
-            yield [name, "(central)" if place < 0 else known[place], *rounded, *next(kept_rows, ())]
+        places = _places(model, options, by_name, names, stated)
+        given = [options.domain] * len(names) if options.domain or options.central else stated or []
+        unknown |= {name for name, place in zip(given, places, strict=False) if place < 0 and name is not None}
+        for name, place, *cells in zip(names, places, *predictor(inputs, torch.tensor(places)).values(), strict=True):
+            rounded = (float(format(cell, digits)) if isinstance(cell, float) else cell for cell in cells)
+            yield [name, served[place], *rounded, *next(kept_rows, ())]
     if unknown:
         print(f"Note: the central network served the unknown domains {some(sorted(unknown), 5)}.")
-    if model.predicts_one_number and bounds is None:
+    if predictor.has_ends and predictor.bounds is None:
         print(with_flags(f"Note: lower and upper are empty. {NO_INTERVALS}"))

@@ -1,12 +1,17 @@
 """What the commands print."""
 
+import math
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from cross_learning.cli.flags import with_flags
+from cross_learning.cli.messages import with_flags
+from cross_learning.training.held_out import STAGE as HELD_OUT
 from cross_learning.training.module import DomainModule
+from datamodules import RatingsDataModule
+from datamodules.base import SplitDataModule
 from datamodules.errors import some
 
 _MOST_ROWS = 20
@@ -41,12 +46,54 @@ def results_table(model: LightningModule, metrics: Mapping[str, float], stages: 
     tags = {
         title: tag for title, tag in tags.items() if tag in metrics or any(f"{tag}/{name}" in metrics for name in names)
     }
-    rows = [[name, *(metrics.get(f"{tag}/{name}") for tag in tags.values())] for name in names[:_MOST_ROWS]]
-    if len(names) > _MOST_ROWS:
-        rows.append([f"({len(names) - _MOST_ROWS} more)", *[None] * len(tags)])
-    for title, ending in (("mean over domains", "_mean"), ("all samples", "")):
-        rows.append([title, *(metrics.get(tag + ending) for tag in tags.values())])
-    return table([["domain", *tags], *rows])
+    columns = {title: (metrics, tag) for title, tag in tags.items()}
+    return _by_domain("domain", names, columns, {"mean over domains": "_mean", "all samples": ""})
+
+
+def held_out_table(model: DomainModule, scores: Mapping[str, Mapping[str, float]]) -> str:
+    """Sets of held-out domains' scores, side by side."""
+    tag = f"{HELD_OUT}/{(metric := model.selection_metric.name)}"
+    names = [key.removeprefix(f"{tag}/") for key in next(iter(scores.values())) if key.startswith(f"{tag}/")]
+    columns = {f"{title} {metric}": (own, tag) for title, own in scores.items()}
+    return _by_domain("held-out domain", names, columns, {"mean over domains": "_mean"} if names[1:] else {})
+
+
+def _by_domain(heading: str, names: list[str], columns: Mapping[str, Any], totals: dict[str, str]) -> str:
+    """A column is its scores and their tag, and a total is its title and the tag's ending."""
+    endings = [(name, f"/{name}") for name in names[:_MOST_ROWS]]
+    endings += [(f"({len(names) - _MOST_ROWS} more)", "/")] * (len(names) > _MOST_ROWS) + list(totals.items())
+    rows = [[title, *(scores.get(tag + ending) for scores, tag in columns.values())] for title, ending in endings]
+    return table([[heading, *columns], *rows])
+
+
+def finite(metrics: Mapping[str, Any]) -> dict[str, float]:
+    """The scores that JSON can hold."""
+    return {name: float(value) for name, value in sorted(metrics.items()) if math.isfinite(value)}
+
+
+def describe_model(model: Any) -> str:
+    """Which model this is."""
+    parts = {name: model.hparams.get(name) for name in ("method", "epsilon", "network", "backbone", "objective")}
+    named = {
+        name: part.get("class_path", "by domain") if isinstance(part, dict) else part for name, part in parts.items()
+    }
+    listed = "".join(f", {name} {part}" for name, part in named.items() if part is not None)
+    return f"Model: {type(model).__name__}{listed}."
+
+
+def describe_data(data: Any) -> list[str]:
+    """What one of our datamodules holds, and its problems."""
+    if not isinstance(data, SplitDataModule):
+        return describe_notes(data)
+    summary = data.summary()
+    counts = [sum(domain[stage] for domain in summary["domains"].values()) for stage in ("train", "val", "test")]
+    sizes = "{} domains with {} training, {} validation and {} test samples.".format(len(summary["domains"]), *counts)
+    return [sizes, describe_target(summary, 5), *describe_problems(summary["problems"])]
+
+
+def describe_notes(data: Any) -> list[str]:
+    """What one of our readers has merged, dropped or reinterpreted."""
+    return describe_problems(data.notes()) if isinstance(data, SplitDataModule | RatingsDataModule) else []
 
 
 def describe_target(summary: Mapping[str, Any], limit: int) -> str:
@@ -62,6 +109,12 @@ def describe_problems(problems: Sequence[str]) -> list[str]:
     if len(problems) > _MOST_PROBLEMS:
         problems = [*problems[:_MOST_PROBLEMS], f"cross-learning inspect lists all {len(problems)} of these."]
     return [f"Note: {with_flags(problem)}" for problem in problems]
+
+
+def shows_bar(settings: Mapping[str, Any]) -> bool:
+    """Unasked, a progress bar is only for a terminal."""
+    wanted = settings["trainer"]["enable_progress_bar"]
+    return sys.stdout.isatty() if wanted is None else wanted
 
 
 class EpochLines(Callback):

@@ -1,17 +1,15 @@
-"""What the commands do differently for a model that ranks items."""
+"""What `predict` does for a model that ranks items."""
 
 import argparse
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, get_args
 
-from cross_learning.cli.config_files import read_config
-from cross_learning.cli.flags import with_flags
-from cross_learning.cli.options import Options
-from cross_learning.cli.printing import describe_problems
+from cross_learning.cli.messages import with_flags
+from cross_learning.cli.printing import describe_notes
+from cross_learning.cli.runs import say
 from cross_learning.errors import require
 from cross_learning.structured.module import LowRankStructuredPrediction
-from cross_learning.training.checkpoints import read_checkpoint
 from datamodules.errors import some
 from datamodules.ratings import RatingsDataModule
 from datamodules.ratings.files import Format
@@ -25,14 +23,6 @@ _PAIRWISE = (
 )
 
 
-def keep_all_films_for_top_n(options: Options) -> None:
-    """The preset `movielens` keeps 100 films, as it always has. Lists of ten need the whole catalogue."""
-    if options.settings["model"]["init_args"].get("objective") == "top_n":
-        whole = read_config("movielens")
-        whole["data"]["init_args"]["max_items"] = None
-        options.replace_config(read_config("movielens"), whole)
-
-
 def add_options(group: Any) -> list[argparse.Action]:
     """Add the options of `predict` that only ranking has."""
     return [
@@ -44,19 +34,18 @@ def add_options(group: Any) -> list[argparse.Action]:
 
 
 def ranked_rows(
-    model: LowRankStructuredPrediction, options: argparse.Namespace
-) -> tuple[Iterator[Sequence[object]], list[Path]]:
-    """Each user's best items given all of that user's ratings, and the files that those are read from."""
+    model: LowRankStructuredPrediction, options: argparse.Namespace, stored: dict[str, Any]
+) -> tuple[Iterator[Sequence[object]], Path]:
+    """Each user's best items given all of that user's ratings, and the file that those are read from."""
     require(options.top >= 0, f"--top is {options.top}. Give a number of items, or 0 for all.")
-    data = _ratings(options, read_checkpoint(options.ckpt_path).get("datamodule_hyper_parameters", {}))
+    data = _ratings(options, stored)
     ranked = set(model.items)
     unknown = [item for item in data.ratings.spelt_as(model.items) if item not in ranked]
     require(
         len(unknown) < len(data.ratings.items),
         f"{data.hparams['root']} rates none of the model's items ({some(model.items, 4)}). Use the same item ids.",
     )
-    for line in describe_problems(data.notes()):
-        print(line)
+    say(*describe_notes(data))
     if unknown:
         print(f"Note: the model does not rank {some(unknown, 4)}, so ratings of them are not used.")
     top_n = model.hparams["objective"] == "top_n"
@@ -70,8 +59,7 @@ def ranked_rows(
         print("Note: the model weighs a user's recent items more, but these have no times. Add them for better lists.")
     data.split_within_users(top_n)
     data.items = model.items
-    rows = _rows(model, data, options.top or None, options.include_rated)
-    return rows, [Path(data.hparams["root"]), data.ratings.path]
+    return _rows(model, data, options.top or None, options.include_rated), data.ratings.path
 
 
 def _ratings(options: argparse.Namespace, stored: dict[str, Any]) -> RatingsDataModule:

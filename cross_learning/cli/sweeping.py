@@ -15,20 +15,21 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.cli import LightningArgumentParser
 
 from cross_learning.cli.devices import describe_devices
-from cross_learning.cli.options import Options, Settings
+from cross_learning.cli.options import Options
 from cross_learning.cli.printing import describe_problems, table
-from cross_learning.cli.runs import JOB_OPTIONS
 from cross_learning.core.factories import instantiate, to_builtins
-from cross_learning.errors import TrainingError, require
-from cross_learning.sweep import jobs, warm_starts
+from cross_learning.errors import TrainingError, UsageError, require
+from cross_learning.fitting import JOB_OPTIONS, Settings
+from cross_learning.sweep import jobs, verdict, warm_starts
 from cross_learning.sweep.baselines import store_baselines
 from cross_learning.sweep.methods import models_of, takes_epsilon
 from cross_learning.sweep.plan import METHODS, REFIT, SMALL_VALIDATION, Candidate, Plan, parse_shard
-from cross_learning.sweep.report import describe_data, write_report
+from cross_learning.sweep.report import REPORT_FILES, describe_data, write_report
 from cross_learning.sweep.runner import Runner
 from cross_learning.sweep.selection import Outcome
 from cross_learning.sweep.store import Store
 from cross_learning.training.callbacks import requeueing
+from datamodules.base import SplitDataModule
 from datamodules.errors import DataError, some
 from datamodules.locks import locked
 
@@ -102,7 +103,7 @@ def _plan(settings: Settings) -> Plan:
 
 def _folds(settings: Settings, data: Any) -> int:
     """How many folds select. Unasked, they never replace validation rows that the user has marked or done without."""
-    require(hasattr(data, "use_fold"), "sweep needs one of the datamodules of this package. Change --data.")
+    require(isinstance(data, SplitDataModule), "sweep needs one of the datamodules of this package. Change --data.")
     asked = count = settings["folds"]
     require(asked in (None, 0) or asked >= 2, f"--folds is {asked}. Give 2 or more, or 0 for none.")
     if asked is None:
@@ -239,9 +240,9 @@ def _finish(outcome: Outcome, runner: Runner | None, refit: bool) -> list[str]:
 def sweep(args: Sequence[str]) -> None:
     """Run the methods over epsilon and seeds, select on held-out samples, and report."""
     helper, options = jobs.as_helper(), Options("sweep", args, _add_sweep_options)
-    if not options.names_class("data"):
+    if not options.names("data"):
         options = Options("sweep", ["--config", "digits", *args], _add_sweep_options)
-    settings = options.settings
+    settings = options.resolve(default_model=False)
     require(settings["output"].strip(), "--output is empty. Name the sweep's folder.")
     require(
         not (settings["report"] and (settings["refit"] or settings["folds"])),
@@ -250,6 +251,11 @@ def sweep(args: Sequence[str]) -> None:
     store = Store(Path(settings["output"]), locked)
     if settings["report"]:
         store.load()
+    elif not (store.folder / "sweep.json").exists() and not any(store.folder.glob("runs/*/result.json")):
+        for file in filter(Path.exists, (store.folder / name for name in (*REPORT_FILES, "config.yaml"))):
+            raise UsageError(f"{store.folder} is no sweep's folder, and holds {file.name}. Give another --output.")
+        if settings["model"]["init_args"].get("epsilon") != "auto":
+            options.refuse(r"--model\.epsilon", "Give the values to compare as --epsilons.")
     runner = None if settings["report"] else _run(options, args, store, helper)
     if helper is not None:
         return
@@ -268,7 +274,7 @@ def sweep(args: Sequence[str]) -> None:
 
 
 def _print_outcome(outcome: Outcome) -> None:
-    print(f"\n{describe_data(outcome)}\n\n{table(outcome.table())}\n", *outcome.verdict, sep="\n")
+    print(f"\n{describe_data(outcome)}\n\n{table(outcome.table())}\n", *verdict.sentences(outcome), sep="\n")
     if (checkpoint := outcome.checkpoint()) is not None:
         print(f"Checkpoint: {checkpoint}")
     for status in ("missing", "failed"):

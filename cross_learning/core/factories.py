@@ -8,7 +8,7 @@ import functools
 import inspect
 import os
 import pkgutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Set
 from typing import Any, Self
 
 import numpy as np
@@ -110,6 +110,8 @@ def to_builtins(value: Any) -> Any:
     """Rewrite an option in the types that `torch.load(weights_only=True)` accepts."""
     if isinstance(value, np.generic | np.ndarray | torch.Tensor):
         return value.tolist()
+    if isinstance(value, Set | range) or hasattr(type(value), "to_list"):  # such as pandas' Index and Series
+        value = list(value)
     if value is None or type(value) in (bool, int, float, str):
         return value
     if isinstance(value, os.PathLike):

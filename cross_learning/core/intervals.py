@@ -80,7 +80,8 @@ class Bounds(nn.Module):
 def _place_in(span: tuple[float, float], values: Tensor) -> Tensor:
     """From -1 at the span's lower end to 1 at its upper end."""
     low, high = span
-    return ((values - (low + high) / 2) / ((high - low) / 2 or 1.0)).clamp(-1, 1)
+    middle = torch.tensor([(low + high) / 2], dtype=torch.float64).to(values)  # ONNX would round a plain number
+    return ((values - middle) / ((high - low) / 2 or 1.0)).clamp(-1, 1)
 
 
 def calibrate(rows: Mapping[str, Tensor], names: Sequence[str], counts: Sequence[int], drawn: bool) -> Intervals | None:

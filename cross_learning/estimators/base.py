@@ -2,8 +2,11 @@
 
 import abc
 import functools
+import itertools
+import sys
+import traceback
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
@@ -15,16 +18,25 @@ from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
-from cross_learning.core.factories import UNSTORED, to_builtins
+from cross_learning import fitting
 from cross_learning.core.networks.text import TextBackbone
-from cross_learning.errors import UsageError, require
-from cross_learning.estimators import differences, fitting, frames
-from cross_learning.estimators.quiet import isolated, silenced
-from cross_learning.files import replacing
+from cross_learning.core.predictor import Predictor
+from cross_learning.errors import require
+from cross_learning.estimators import differences, frames, parameters
+from cross_learning.estimators.quiet import EpochBar, collecting_notes, isolated
 from cross_learning.places import Places
-from cross_learning.training.checkpoints import ESTIMATOR, KEY, module_of, read_checkpoint, with_weights_of
+from cross_learning.settings import without_paths
+from cross_learning.training.checkpoints import (
+    ESTIMATOR,
+    KEY,
+    module_of,
+    read_checkpoint,
+    with_weights_of,
+    write_checkpoint,
+)
+from cross_learning.training.lightning_internals import checkpoint_of
 from datamodules import TableDataModule
-from datamodules.errors import some
+from datamodules.errors import Aside, some
 from datamodules.names import name_key
 from datamodules.tables.embeddings import Embedder, cached_embeddings
 from datamodules.unlabelled import read_inputs
@@ -32,10 +44,23 @@ from datamodules.unlabelled import read_inputs
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+_ONLY_TRAINING = {"devices": 1, "logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+
 
 def _notes_on(data: TableDataModule) -> list[str]:
     """The reader's notes. An estimator is meant to have no test rows."""
-    return [note for note in data.summary()["problems"] if not note.startswith("There is no test sample")]
+    return [str(note) for note in data.summary()["problems"] if not note.startswith("There is no test sample")]
+
+
+def _warn(notes: Iterable[str]) -> None:
+    """Warn of what changes a result, at the line that called the estimator."""
+    level = next(
+        i
+        for i, (frame, _) in enumerate(traceback.walk_stack(sys._getframe()))
+        if __package__ != frame.f_globals.get("__package__")
+    )
+    for note in dict.fromkeys(note for note in notes if not isinstance(note, Aside)):
+        warnings.warn(note, stacklevel=level + 1)
 
 
 class TableEstimator(BaseEstimator, abc.ABC):
@@ -59,7 +84,8 @@ class TableEstimator(BaseEstimator, abc.ABC):
     Attributes:
         module_: The LightningModule.
         domains_: The sites' names.
-        notes_: What the command would print: what the reader merged or left out, and what training found.
+        notes_: What the command would print: what the reader did, and what training found. Whatever changes a
+            result is also a warning.
     """
 
     _task: ClassVar[Any]
@@ -88,7 +114,7 @@ class TableEstimator(BaseEstimator, abc.ABC):
 
     @abc.abstractmethod
     def _read(self, frame: pd.DataFrame, y: np.ndarray, options: dict[str, Any]) -> tuple[TableDataModule, Any]:
-        """The data for a fit, and what must be stored to give the labels back."""
+        """The data for a fit, and a function from the model's spec to what is stored of the labels."""
 
     @abc.abstractmethod
     def _as_cells(self, y: np.ndarray) -> np.ndarray:
@@ -98,7 +124,8 @@ class TableEstimator(BaseEstimator, abc.ABC):
 
     def fit(self, X: Any, y: Any) -> Self:
         """Train and validate on all rows. `y` holds the targets, or names their column of X."""
-        model, options, trainer = fitting.sections_of(self.get_params(deep=False))
+        settings = parameters.settings_of(params := self.get_params(deep=False))
+        options = settings["data"]["init_args"]
         frame, named = frames.as_frame(X, self.domain)
         headings = list(frame.columns)
         domain = None if self.domain is None else frames.heading_of(self.domain, headings, "domain")
@@ -107,18 +134,23 @@ class TableEstimator(BaseEstimator, abc.ABC):
         require(domain in (None, *frame.columns), f"`domain` and y are both {domain!r}. Name two columns.")
         options |= {"task": self._task, "target": frames.unused_heading(name or "target", frame.columns)}
         options["domain"] = domain or frames.unused_heading("domain", [*frame.columns, options["target"]])
-        about = {"headings": list(frame.columns), "named": named, "has_domain": domain is not None}
+        about: dict[str, Any] = {"headings": list(frame.columns), "named": named, "has_domain": domain is not None}
         frame = frame if domain else frame.assign(**{options["domain"]: frames.ONLY_DOMAIN})
-        seed = fitting.seed_of(self.random_state)
+        own = settings["trainer"]
+        settings["trainer"] = {name: value for name, value in own.items() if isinstance(value, int | float | str)}
         with isolated():
             data, labels = self._read(frame, y, options)
-            checkpoint = move_data_to_device(fitting.train(model, data, trainer, seed, self.verbose), "cpu")
-            notes = [*_notes_on(data), *checkpoint[KEY].pop("remarks")]
-        stored = {name: to_builtins(value) for name, value in self.get_params(deep=False).items()}
-        stored = {name: value for name, value in stored.items() if value != UNSTORED}
-        checkpoint[KEY][ESTIMATOR] = about | {"params": stored, "labels": labels, "notes": notes, "differences": {}}
-        self._take(checkpoint, {name: value for name, value in model.items() if to_builtins(value) == UNSTORED})
-        self._note(frame, data)
+            (module := fitting.make_model(settings)).build_for(data)
+            trainer_with = functools.partial(fitting.make_trainer, _ONLY_TRAINING | own)
+            trainer = fitting.fit(settings, module, data, trainer_with, [EpochBar()] * bool(self.verbose))
+            checkpoint = move_data_to_device(checkpoint_of(trainer), "cpu")
+            remarks = fitting.closing_remarks(module, data, trainer.callback_metrics)
+        about["params"], about["unstored"] = parameters.storable(params, settings["seed_everything"])
+        about |= {"labels": labels(module.spec), "notes": [*_notes_on(data), *remarks], "differences": {}}
+        checkpoint[KEY][ESTIMATOR], given = about, settings["model"]["init_args"]
+        self._take(checkpoint, {name: given[name] for name in about["unstored"] if name in given})
+        self._measure(frame, data)
+        _warn([*data.notes(), *(remark for remark in remarks if remark.startswith("Warning"))])
         return self
 
     def adapt(self, X: Any, y: Any, epochs: int = 30) -> Self:
@@ -144,21 +176,19 @@ class TableEstimator(BaseEstimator, abc.ABC):
             checkpoint = with_weights_of(module, self._checkpoint)
             checkpoint[KEY][ESTIMATOR] = self._about | {"notes": [*self.notes_, *_notes_on(data)]}
         self._take(checkpoint, self._unstored)
-        self._note(frame, data)
+        self._measure(frame, data)
+        _warn(data.notes())
         return self
 
-    def _note(self, frame: pd.DataFrame, data: TableDataModule) -> None:
-        """Keep how the sites of these rows differ from the centre, and warn of rows that were not used."""
+    def _measure(self, frame: pd.DataFrame, data: TableDataModule) -> None:
+        """Keep how the sites of these rows differ from the centre."""
         options = {}
         if isinstance(backbone := self.module_.backbone, TextBackbone):  # training has just cached these texts
             embedder = Embedder(backbone.embed, backbone.width, backbone.identity())
             options["embeddings"] = functools.partial(cached_embeddings, embedder=embedder, cache=data.cache_dir)
-        chunks = list(self._chunks(frame, **options))
         if self._has_centre:
-            found = differences.measure(self.module_, chunks)
+            found = differences.measure(self.module_, self._chunks(frame, **options)[0])
             self._about["differences"] = self._about["differences"] | found
-        if siteless := sum(int((domains < 0).sum()) for _, domains in chunks):
-            warnings.warn(f"{siteless} rows have no `domain`, and were left out. Name their site.", stacklevel=3)
 
     # The fitted state
 
@@ -191,10 +221,11 @@ class TableEstimator(BaseEstimator, abc.ABC):
             self._take(self._checkpoint, self._unstored)
 
     def save(self, path: str | Path) -> None:
-        """Write an ordinary checkpoint, for `cross_learning.load` and for the command. It holds none of the rows."""
+        """Write an ordinary checkpoint, for `cross_learning.load` and for the command. It holds no row and no path."""
         check_is_fitted(self)
-        with replacing(Path(path).expanduser()) as file:
-            torch.save(self._checkpoint, file)
+        write_checkpoint(without_paths(self._checkpoint), Path(path).expanduser())
+        if lost := self._about.get("unstored"):
+            _warn([f"The file lacks {some(lost)}, since only plain values and import paths are stored. Pass it again."])
 
     @classmethod
     def load(cls, path: str | Path, **options: Any) -> Self:
@@ -210,7 +241,7 @@ class TableEstimator(BaseEstimator, abc.ABC):
         require(task == cls._task, f"{path} holds a model for {task}. Open it with CrossLearning{name}.load.")
         if ESTIMATOR not in entry:
             with isolated():
-                entry[ESTIMATOR] = {"params": fitting.params_of(checkpoint), "notes": [], "differences": {}}
+                entry[ESTIMATOR] = {"params": parameters.params_of(checkpoint), "notes": [], "differences": {}}
             entry[ESTIMATOR] |= {"labels": None, "headings": None, "named": True, "has_domain": True}
         estimator = cls(**entry[ESTIMATOR]["params"])
         if options:
@@ -240,27 +271,26 @@ class TableEstimator(BaseEstimator, abc.ABC):
         check_is_fitted(self)
         return self._as_in_training(*frames.as_frame(X, self.domain))
 
-    def _chunks(self, frame: pd.DataFrame, **options: Any) -> Iterator[tuple[Any, Tensor]]:
-        """The networks' inputs, and each row's domain or -1."""
-        places = Places(self.module_.spec)
-        with silenced():
-            for _, names, inputs in read_inputs(frame, self.module_.spec, {"warn": True, **options}):
-                assert names is not None
-                yield inputs, torch.tensor([places[name] for name in names])
+    def _chunks(self, frame: pd.DataFrame, **options: Any) -> tuple[list[tuple[Any, Tensor]], list[str], list[str]]:
+        """The networks' inputs with each row's domain or -1, the rows' unknown sites, and the reader's notes."""
+        places, chunks, unknown = Places(self.module_.spec), [], []
+        with collecting_notes() as notes:
+            for _, names, inputs in read_inputs(frame, self.module_.spec, options):
+                chunks.append((inputs, torch.tensor([places[name] for name in names or ()])))
+                unknown += [name for name in names or () if places[name] < 0]
+        return chunks, unknown, [note.args[0] if note.msg == "%s" else note.getMessage() for note in notes]  # type: ignore[index, misc]
 
-    @torch.no_grad()
-    def _predict(self, X: Any) -> tuple[Tensor, Tensor]:
-        """Logits or values, and each row's domain or -1."""
-        frame = self._table(X)
-        module, chunks = self.module_, list(self._chunks(frame))
-        domains = torch.cat([own for _, own in chunks])
-        if not self._has_centre and (domains < 0).any():
-            raise UsageError(
-                f"Row {int((domains < 0).int().argmax())} of X is of an unknown site, and this model has no central "
-                f"network to serve it. Give one of {some(module.spec['domains'])}, or fit with a finite `epsilon`."
-            )
-        outputs = [module.predict_rows(*move_data_to_device(chunk, module.device)).cpu() for chunk in chunks]
-        return torch.cat(outputs), domains
+    def _columns(self, X: Any) -> dict[str, np.ndarray]:
+        """The columns that the command's `predict` would write."""
+        chunks, unknown, notes = self._chunks(self._table(X), warn=True)
+        if unknown:
+            rows = f"{len(unknown):,} rows of X are of the unknown sites {some(list(dict.fromkeys(unknown)), 5)}"
+            remedy = f"Give one of {some(self.module_.spec['domains'])}"
+            require(self._has_centre, f"{rows}, and there is no central network. {remedy}, or fit a finite `epsilon`.")
+            notes.append(f"{rows}, which the central network serves. {remedy}, or add them with adapt.")
+        _warn(notes)
+        parts = list(itertools.starmap(Predictor(self.module_), chunks))
+        return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
     # How the sites differ
 
@@ -281,7 +311,7 @@ class TableEstimator(BaseEstimator, abc.ABC):
         require(self._has_centre, "This model has no central network to differ from. Fit with a finite `epsilon`.")
         found = self._about["differences"]
         if X is not None:
-            found = differences.measure(self.module_, self._chunks(self._table(X)))
+            found = differences.measure(self.module_, self._chunks(self._table(X))[0])
         require(found or X is not None, "The command's checkpoints hold no differences. Give rows as `X`.")
         require(found, "`X` has no row of a known site. Give some.")
         return differences.as_frame(found, self.module_.spec["domain_column"], getattr(self, "_labels", None))

@@ -28,7 +28,10 @@ class CrossLearningClassifier(ClassifierMixin, TableEstimator):
             if (places := labels.places_among(data.spec["classes"], names)) is not None:
                 break
         require(places, "A class of y is only in rows that have no `domain`. Name their site, or leave them out.")
-        return data, labels.to_stored(classes[places])
+        assert places is not None
+        own = data.spec["classes"]
+        data.adopt({**data.spec, "classes": [own[place] for place in np.argsort(places)]})  # the order of `classes_`
+        return data, lambda spec: labels.to_stored(classes[[places[own.index(name)] for name in spec["classes"]]])
 
     def _take(self, checkpoint: dict[str, Any], unstored: dict[str, Any]) -> None:
         super()._take(checkpoint, unstored)
@@ -46,9 +49,14 @@ class CrossLearningClassifier(ClassifierMixin, TableEstimator):
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """Each row's probabilities, in the order of `classes_`."""
-        return self._predict(X)[0].double().softmax(1).numpy()[:, np.argsort(self._labels)]
+        columns = self._columns(X)
+        names = [f"probability/{self.module_.spec['classes'][place]}" for place in np.argsort(self._labels)]
+        require(set(names) <= set(columns), "This model's `target` decodes no probability for each class. Use predict.")
+        return np.column_stack([columns[name] for name in names])
 
     def predict(self, X: Any) -> np.ndarray:
-        """Each row's likeliest label, from its site's network or for an unknown site from the central one."""
-        best = self.predict_proba(X).argmax(1)
-        return self.classes_[best]
+        """Each row's label, from its site's network or for an unknown site from the central one."""
+        names = next(iter(self._columns(X).values()))
+        places = pd.Index(self.module_.spec["classes"]).get_indexer(names)
+        require((places >= 0).all(), "The first column that this model's `target` decodes is no class. Make it one.")
+        return self._labels[places]

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor
 
 from cross_learning.core.model import DomainNetworks
 from cross_learning.core.networks.building import map_inputs
+from cross_learning.core.predictor import Predictor
 from datamodules.tables.columns import completed
 
 _MOST_ROWS = 200_000  # beyond these, a site's figures are taken from its share of them
@@ -38,9 +38,13 @@ def _sample(domains: Tensor, counts: Tensor) -> Tensor:
 
 def _gaps(model: DomainNetworks, inputs: Any, domains: Tensor) -> Tensor:
     """The site's values or probabilities minus the centre's."""
-    inputs, domains = move_data_to_device((inputs, domains), model.separated.device)
-    own, central = (model.predict_rows(inputs, places) for places in (domains, torch.full_like(domains, -1)))
-    return (own.softmax(1) - central.softmax(1) if model.spec["classes"] else own - central).cpu()
+    own, central = (Predictor(model)(inputs, places) for places in (domains, torch.full_like(domains, -1)))
+    names = [f"probability/{name}" for name in model.spec["classes"] or () if f"probability/{name}" in own] or [*own][
+        :1
+    ]
+    if isinstance(own[names[0]][0], str):  # a target that decodes to nothing but its label
+        return torch.tensor(np.not_equal(own[names[0]], central[names[0]])).float()[:, None]
+    return torch.from_numpy(np.column_stack([np.subtract(own[name], central[name]) for name in names])).float()
 
 
 @torch.no_grad()

@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
 from sklearn.base import RegressorMixin
 
 from cross_learning.core.intervals import NO_INTERVALS
@@ -26,15 +25,14 @@ class CrossLearningRegressor(RegressorMixin, TableEstimator):
         return values
 
     def _read(self, frame: pd.DataFrame, y: np.ndarray, options: dict[str, Any]) -> tuple[TableDataModule, Any]:
-        return TableDataModule(frame.assign(**{options["target"]: self._as_cells(y)}), **options), None
+        return TableDataModule(frame.assign(**{options["target"]: self._as_cells(y)}), **options), lambda spec: None
 
     def predict(self, X: Any) -> np.ndarray:
         """Each row's value, from its site's network or for an unknown site from the central one."""
-        return self._predict(X)[0][:, 0].double().numpy()
+        return next(iter(self._columns(X).values()))
 
     def predict_interval(self, X: Any) -> np.ndarray:
         """The lower and upper ends of each row's 90% interval, as (rows, 2)."""
-        predictions, domains = self._predict(X)
-        if (bounds := self.module_.bounds()) is None:
-            raise UsageError(NO_INTERVALS)
-        return torch.stack(bounds(predictions, domains), 1).double().numpy()
+        columns = self._columns(X)
+        require("lower" in columns and columns["lower"].dtype != object, NO_INTERVALS)
+        return np.column_stack([columns["lower"], columns["upper"]])

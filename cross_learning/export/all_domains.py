@@ -1,20 +1,62 @@
 """One module that serves rows of any domains, with no control flow that depends on them, so that it can be traced."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any, cast
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
 
 from cross_learning.core.model import DomainNetworks
+from cross_learning.core.predictor import ENDS, Predictor
+from cross_learning.core.targets import Classes, LabelSets
 from cross_learning.core.task_networks.heads import Heads
 from cross_learning.core.task_networks.stacked import is_mlp
+from cross_learning.errors import UsageError
+from cross_learning.export.programs import trace
+
+# These decode to names, which no tensor holds. So a label is its class's index.
+_NAMELESS: dict[Any, Any] = {
+    Classes.decode: lambda logits: {"label": logits.argmax(1), "probabilities": logits.softmax(1)},
+    LabelSets.decode: lambda logits: {"probabilities": logits.sigmoid()},
+}
+
+
+class Served(nn.Module):
+    """What a file gives: logits or values with any interval, or after `decode` a `Predictor`'s columns."""
+
+    def __init__(self, model: DomainNetworks) -> None:
+        super().__init__()
+        self.network, self.predictor, self.decodes = AllDomains(model), Predictor(model), False
+        self.names = ["outputs", *ENDS * (model.intervals is not None)]
+
+    def decode(self, *examples: Any) -> None:
+        """Give the columns, if the target's `decode` can be traced. Those of a user's own follow its outputs."""
+        names, self.names, self.decodes = self.names, [], True
+        with contextlib.suppress(UsageError):
+            self.names = list(trace(self, *examples).module()(*examples))[1:]
+        self.decodes = bool(self.names)
+        if not self.names or not set(self.names) <= {"label", "probabilities", *ENDS}:
+            self.names = list(dict.fromkeys(names + self.names))
+
+    def forward(self, inputs: Any, domains: Tensor) -> Any:
+        domains = torch.where((domains >= 0) & (domains < self.network.count), domains, -1)
+        outputs, bounds = self.network(inputs, domains), self.predictor.bounds
+        if not self.decodes:
+            return outputs if bounds is None else (outputs, *bounds(outputs, domains))
+        # In a trace, a column stays a tensor where `decode` would make it a list, and a list of constants is empty.
+        with mock.patch.multiple(type(outputs), tolist=lambda column: column, __len__=lambda _: 0):
+            nameless = _NAMELESS.get(type(self.predictor.target).decode)
+            columns = nameless(outputs) if nameless else self.predictor.decode(outputs, domains)
+        columns = {"outputs": outputs} | {name: own for name, own in columns.items() if isinstance(own, Tensor)}
+        return tuple(columns[name] for name in self.names) or columns
 
 
 class AllDomains(nn.Module):
-    """From raw inputs and each row's domain to logits or values, followed by the interval's ends if there are any.
+    """From raw inputs and each row's domain to logits or values.
 
-    A number that is no domain's index, such as -1, gets the central network, or NaN if the model has none.
+    The index -1 gets the central network, or NaN if the model has none.
     """
 
     def __init__(self, model: DomainNetworks) -> None:
@@ -24,7 +66,6 @@ class AllDomains(nn.Module):
         self.one_pass = tasks is not None and tasks.shares_central
         self.before, self.target, self.rescale = nn.Sequential(*model.preprocessing()), model.target, model.rescale
         self.central = model.central if self.serves_unknown or self.one_pass or tasks is None else None
-        self.bounds = model.bounds()
         self.trunk: nn.Module = nn.Identity()
         self.tasks: Any = tasks
         if isinstance(tasks, Heads):
@@ -33,8 +74,8 @@ class AllDomains(nn.Module):
             networks = [tasks.network(domain) for domain in range(self.count)]
             self.tasks = _Gathered(networks) if all(map(is_mlp, networks)) else _EachInTurn(networks)
 
-    def forward(self, inputs: Any, domains: Tensor) -> Tensor | tuple[Tensor, ...]:
-        known = (domains >= 0) & (domains < self.count)
+    def forward(self, inputs: Any, domains: Tensor) -> Tensor:
+        known = domains >= 0
         inputs, places = self.before(inputs), torch.where(known, domains, 0)
         if self.one_pass:
             own, central = self.tasks.with_central(inputs, places)
@@ -42,8 +83,7 @@ class AllDomains(nn.Module):
             central = None if self.central is None else self.central(inputs)
             own = central if self.tasks is None else self.tasks(self.trunk(inputs), places)
         fallback = central if self.serves_unknown else torch.full_like(own, torch.nan)
-        outputs = self.rescale(torch.where(known[:, None], self.target.restrict(own, places), fallback))
-        return outputs if self.bounds is None else (outputs, *self.bounds(outputs, torch.where(known, domains, -1)))
+        return self.rescale(torch.where(known[:, None], self.target.restrict(own, places), fallback))
 
 
 class _Gathered(nn.Module):

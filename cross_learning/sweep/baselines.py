@@ -126,9 +126,10 @@ def _outcome(predicted: np.ndarray, test: Rows, spec: dict[str, Any], metric: Me
     predictions = torch.tensor(predicted)
     if spec.get("classes") or spec.get("labels"):
         predictions = predictions.clamp_min(1e-9).log() if spec.get("classes") else predictions.logit(1e-9)
-    terms = {"predictions": predictions.float()}
+    targets = torch.from_numpy(test["targets"])
+    terms = {"predictions": (predictions := predictions.to(torch.promote_types(targets.dtype, torch.float32)))}
     if isinstance(metric, SummedMetric):
-        terms = metric.terms(predictions.float(), torch.from_numpy(test["targets"]))
+        terms = metric.terms(predictions, targets)
     return {key: test[key] for key in ("domains", "targets", "indices")} | {k: v.numpy() for k, v in terms.items()}
 
 

@@ -11,8 +11,9 @@ from typing import Any
 
 import torch
 from filelock import Timeout
-from lightning.pytorch import Trainer, seed_everything
+from lightning.pytorch import Trainer
 
+from cross_learning import fitting
 from cross_learning.core.factories import instantiate
 from cross_learning.core.metrics import SummedMetric
 from cross_learning.core.scores import Rows
@@ -20,9 +21,9 @@ from cross_learning.errors import TrainingError, UsageError
 from cross_learning.sweep.plan import EXTREMES, REFIT, Candidate, Fold, Trial, describe_trial, grid_below
 from cross_learning.sweep.store import Store
 from cross_learning.sweep.warm_starts import WarmStart, shared_file
-from cross_learning.training.callbacks import RunCheckpoints, StoreTrainerSettings, save_checkpoint
+from cross_learning.training.callbacks import RunCheckpoints, save_checkpoint
 from cross_learning.training.checkpoints import load
-from cross_learning.training.dashboard import naming_events, run_logger
+from cross_learning.training.dashboard import naming_events
 from cross_learning.training.evaluation import Batch, Scoreboard
 
 Result = dict[str, Any]
@@ -157,15 +158,14 @@ class Runner:
         offset = trial.index if isinstance(trial, Fold) else trial if isinstance(trial, int) else 0
         section = self._store.plan.model(candidate)
         data = self.data_for(trial, validate=is_fold and instantiate(section).method.selects_epoch)
-        callbacks = [StoreTrainerSettings(settings), RunCheckpoints(run_dir=folder, every_epoch=False)]
-        trainer = self._make_trainer(callbacks + ([warm_start] if warm_start else []), [run_logger(folder)])
+        callbacks = [RunCheckpoints(run_dir=folder, every_epoch=False), *filter(None, [warm_start])]
         if warm_start is not None:
-            warm_start.hand_over(section, checkpoint, trainer.loggers)
+            warm_start.hand_over(section, checkpoint)
             gc.collect()  # the networks that it has built
-        seed_everything(int(settings["seed_everything"]) + offset, verbose=False)
-        model = instantiate(section)
+        settings = settings | {"model": section, "seed_everything": int(settings["seed_everything"]) + offset}
         resumed = checkpoint if self._store.has_checkpoint(candidate, trial) else None
-        trainer.fit(model, datamodule=data, ckpt_path=resumed, weights_only=True)
+        model = fitting.make_model(settings)
+        trainer = fitting.fit(settings, model, data, self._make_trainer, callbacks, folder, resumed)
         if trial in (0, REFIT):
             save_checkpoint(trainer, checkpoint)
         else:

@@ -1,8 +1,6 @@
 """Choose among a sweep's candidates on held-out samples, and only then look at their test scores."""
 
-import dataclasses
 import functools
-import re
 from pathlib import Path
 from typing import Any
 
@@ -10,23 +8,13 @@ import numpy as np
 
 from cross_learning.core.metrics import FOR_CLASSES, FOR_NUMBERS, choose_metric, split_metric
 from cross_learning.core.scores import Rows
-from cross_learning.sweep import verdict
 from cross_learning.sweep.baselines import read_baselines
 from cross_learning.sweep.choice import HeldOut
 from cross_learning.sweep.intervals import over_seeds, paired_difference, scores_of
-from cross_learning.sweep.plan import EXTREMES, REFIT, Candidate, Fold, Trial
+from cross_learning.sweep.plan import REFIT, Candidate, Trial
 from cross_learning.sweep.store import Store
 
 _BINDING_SHARE = 0.99  # without multipliers, a constraint is active where the distance reaches this share of epsilon
-# These metrics keep their released place in results.csv, and newer ones follow them.
-_FIRST_COLUMNS = re.compile(
-    r"((val|test)/(central/)?)?(loss|(balanced_)?accuracy|rmse|mae|recall|distance|multiplier|epsilon)(_mean|_worst|/|$)"
-)
-
-
-def _nan_to_none(value: Any) -> float | None:
-    """JSON has no NaN."""
-    return None if np.isnan(value) else float(value)
 
 
 class Outcome:
@@ -164,57 +152,3 @@ class Outcome:
             val = self.number(self.held_out.score(candidate)) if self.plan.folds else val
             rows.append([candidate.method, epsilon, f"{candidate.lr:g}", val, test])
         return rows + [[name, "", "", "", mean(self.test_scores(name)[:, -1])] for name in self.baselines]
-
-    @functools.cached_property
-    def verdict(self) -> list[str]:
-        """The recommendation, in sentences."""
-        return verdict.sentences(self)
-
-    def _entry(self, candidate: Candidate | None) -> dict[str, Any] | None:
-        if candidate is None:
-            return None
-        keys = [key for key in self.results[candidate, 0]["metrics"] if re.fullmatch("(val|test)/[^/]*", key)]
-        means = {key.replace("/", "_"): _nan_to_none(self.values(candidate, key).mean()) for key in keys}
-        scores = self.values(candidate, f"test/{self.metric}")
-        interval = _nan_to_none(over_seeds(scores)) if self.plan.seeds > 1 else None
-        folds = {f"cv_{self.metric}": _nan_to_none(self.held_out.score(candidate))} if self.plan.folds else {}
-        return dataclasses.asdict(candidate) | means | {"test_interval": interval} | folds
-
-    def summary(self) -> dict[str, Any]:
-        """The contents of summary.json."""
-        selected = self._entry(self.selected)
-        if selected is not None:
-            selected["checkpoint"] = (checkpoint := self.checkpoint()) and str(checkpoint.resolve())
-        refit = (self.refit or {}).get("metrics", {})
-        return {
-            "metric": self.metric,
-            "seeds": self.plan.seeds,
-            **{key: self.store.data[key] for key in ("train_per_class", "val_per_class", "counts")},
-            **{method: self._entry(self.chosen.get(method)) for method in EXTREMES},
-            "selected": selected,
-            "methods": {method: self._entry(candidate) for method, candidate in self.chosen.items()},
-            "verdict": self.verdict,
-            "missing": self.unfinished("missing"),
-            "failed": self.unfinished("failed"),
-            "folds": self.plan.folds,
-            "leaders": list(map(dataclasses.asdict, self.leaders)),
-            "baselines": {
-                name: {f"test_{self.metric}": _nan_to_none(self.test_scores(name)[:, -1].mean())}
-                for name in self.baselines
-            },
-            "refit": {key.replace("/", "_"): refit[key] for key in refit if re.fullmatch("test/[^/]*", key)} or None,
-        }
-
-    def rows(self, folds: bool = False) -> list[list[object]]:
-        """The contents of results.csv, or of folds.csv."""
-        results = {run: result for run, result in self.results.items() if isinstance(run[1], Fold) == folds}
-        keys = sorted({key for result in results.values() for key in result.get("metrics", {})})
-        keys.sort(key=lambda key: (not _FIRST_COLUMNS.match(key), key.count("/")))
-        own = ["method", "epsilon", "lr", "fold" if folds else "seed", "status", "error", "seconds"]
-        # A method logs its epsilon too. pandas and R have always read that second column under this name.
-        rows: list[list[object]] = [[*own, *(f"{key}.1" if key in own else key for key in keys)]]
-        for (candidate, trial), result in results.items():
-            run = [candidate.method, candidate.epsilon, candidate.lr, trial.index if isinstance(trial, Fold) else trial]
-            run += [result.get(key) for key in ("status", "error", "seconds")]
-            rows.append(run + [result.get("metrics", {}).get(key) for key in keys])
-        return rows

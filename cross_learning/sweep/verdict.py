@@ -1,16 +1,12 @@
 """A sweep's recommendation, in sentences. The first is the headline, and holds any qualification."""
 
-from typing import TYPE_CHECKING
-
 from cross_learning.sweep.plan import EXTREMES, SMALL_VALIDATION, Candidate
-
-if TYPE_CHECKING:
-    from cross_learning.sweep.selection import Outcome
+from cross_learning.sweep.selection import Outcome
 
 _ADVICE = {"consensus": "one model for all domains", "agnostic": "one model per domain"}
 
 
-def sentences(outcome: "Outcome") -> list[str]:
+def sentences(outcome: Outcome) -> list[str]:
     """What was chosen on held-out samples and why, and then how it fares on test."""
     failed = outcome.unfinished("failed")
     failures = f" {len(failed)} run(s) failed." if failed else ""
@@ -35,7 +31,7 @@ def _listed(names: list[str]) -> str:
     return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
 
 
-def _reasons(outcome: "Outcome", selected: Candidate) -> tuple[str, list[str]]:
+def _reasons(outcome: Outcome, selected: Candidate) -> tuple[str, list[str]]:
     """The choice as the headline gives it, and further sentences."""
     held_out, where, lines = outcome.held_out, outcome.selected_on, []
     tied, level = (
@@ -63,7 +59,7 @@ def _reasons(outcome: "Outcome", selected: Candidate) -> tuple[str, list[str]]:
     return choice, lines
 
 
-def _on_test(outcome: "Outcome", selected: Candidate) -> list[str]:
+def _on_test(outcome: Outcome, selected: Candidate) -> list[str]:
     rivals: dict[str, Candidate | str] = {
         method: outcome.chosen[method] for method in EXTREMES if method in outcome.chosen and method != selected.method
     }

@@ -7,21 +7,18 @@ first such run stores its checkpoint at their end. The others resume from that, 
 import hashlib
 import json
 import shutil
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
 from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.loggers import Logger
 
 from cross_learning.core.factories import arguments_of, import_path, instantiate, resolve
 from cross_learning.core.methods.base import Epoch
 from cross_learning.errors import UsageError
-from cross_learning.files import replacing
 from cross_learning.sweep.plan import METHODS, Candidate, Trial, describe_trial
 from cross_learning.sweep.store import Store
-from cross_learning.training.checkpoints import KEY, read_checkpoint
+from cross_learning.training.checkpoints import KEY, read_checkpoint, write_checkpoint
 from cross_learning.training.lightning_internals import checkpoint_of
 from cross_learning.training.module import DomainModule
 
@@ -62,6 +59,11 @@ class WarmStart(Callback):
             self._stored = None
         self._to_store = self._stored is None
 
+    def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
+        for logger in trainer.loggers:
+            for epoch, scores in enumerate(self._logged):  # those that were handed over
+                logger.log_metrics(scores, step=epoch)
+
     def on_train_epoch_start(self, trainer: Trainer, pl_module: Any) -> None:
         if not pl_module.pooled:  # the share comes to less than an epoch
             self._to_store = False
@@ -73,13 +75,12 @@ class WarmStart(Callback):
         logged = trainer.callback_metrics
         self._logged.append({tag: float(logged[tag]) for tag in logged if tag not in pl_module.history[-1]})
         if not pl_module.pooled:
-            with replacing(self._file, shared=False) as file:
-                torch.save(checkpoint_of(trainer) | {_LOGGED: self._logged}, file)
+            write_checkpoint(checkpoint_of(trainer) | {_LOGGED: self._logged}, self._file, shared=False)
             self._to_store = False
             self._release()
 
-    def hand_over(self, section: Mapping[str, Any], path: Path, loggers: Sequence[Logger]) -> None:
-        """If the warm start is stored, write it as the checkpoint of a run of this model, and log its epochs."""
+    def hand_over(self, section: Mapping[str, Any], path: Path) -> None:
+        """If the warm start is stored, write it as the checkpoint of a run of this model."""
         if (checkpoint := self._stored) is None:
             return
         entry, self._stored = checkpoint[KEY], None
@@ -90,16 +91,8 @@ class WarmStart(Callback):
         history = [model.method.after_epoch(Epoch({}, unread, unread)) for _ in entry["history"]]
         entry.update(model_class=import_path(type(model)), history=history)
         checkpoint["hyper_parameters"] = dict(model.hparams)
-        checkpoint["state_dict"] = _with_method_state(checkpoint["state_dict"], model.state_dict())
-        logged = checkpoint.pop(_LOGGED)
-        with replacing(path, shared=False) as file:
-            torch.save(checkpoint, file)
-        for logger in loggers:
-            for epoch, (scores, own) in enumerate(zip(logged, history, strict=True)):
-                logger.log_metrics(scores | own, step=epoch)
-
-
-def _with_method_state(stored: Mapping[str, Any], own: Any) -> Any:
-    """The stored weights. The multipliers are still 0 in a method that has them, and left out in one that has none."""
-    own.update({key: stored[key] for key in own if key in stored})
-    return own
+        own = model.state_dict()  # whose multipliers are still 0, if its method has any
+        own.update({key: value for key, value in checkpoint["state_dict"].items() if key in own})
+        checkpoint["state_dict"] = own
+        self._logged = [scores | own for scores, own in zip(checkpoint.pop(_LOGGED), history, strict=True)]
+        write_checkpoint(checkpoint, path, shared=False)

@@ -14,12 +14,12 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.callbacks import Callback, Checkpoint
+from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.utilities import rank_zero_warn
 
 from cross_learning.files import replacing
-from cross_learning.training.checkpoints import KEY, write_checkpoint
+from cross_learning.training.checkpoints import write_checkpoint
 from cross_learning.training.lightning_internals import checkpoint_of
 from cross_learning.training.module import DomainModule
 
@@ -184,17 +184,6 @@ class RunCheckpoints(Checkpoint):
         # Lightning's launcher kills rank 0 as soon as one of the ranks that it started exits with an error.
         launched_by_rank_0 = type(getattr(trainer.strategy, "cluster_environment", None)) is LightningEnvironment
         raise SystemExit(0 if launched_by_rank_0 and trainer.local_rank else 128 + signum)
-
-
-class StoreTrainerSettings(Callback):
-    """Writes the seed and the trainer's options into every checkpoint."""
-
-    def __init__(self, settings: dict[str, Any]) -> None:
-        self._settings = {key: settings[key] for key in ("seed_everything", "trainer")}
-
-    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        checkpoint.setdefault(KEY, {}).update(self._settings)
-        checkpoint.get("callbacks", {}).pop("Timer", None)  # so that max_time counts for each job anew
 
 
 @contextlib.contextmanager

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from cross_learning import Agnostic, Consensus, FunctionalCrossLearning
-from cross_learning.cli.advice import closing_remarks
+from cross_learning.fitting import closing_remarks
 from tests.helpers import ALGORITHM_1, datamodule, plain, tensors, trainer
 
 

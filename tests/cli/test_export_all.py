@@ -13,7 +13,7 @@ import torch
 
 import cross_learning
 from cross_learning.export import text
-from cross_learning.export.all_domains import AllDomains
+from cross_learning.export.all_domains import Served
 from cross_learning.export.graph import ML_OPSET, OPSET, Graph, declared
 from cross_learning.export.programs import trace
 from tests.helpers import IMAGES, datamodule, noisy_network, site_frame, tensors, trainer
@@ -100,7 +100,7 @@ def test_any_task_networks_serve_mixed_rows(kind, options):
     model = getattr(cross_learning, kind)(lr=0.05, **options)
     trainer(4).fit(model, datamodule(tensors((12, 7, 2))))
     inputs, domains = torch.randn(6, 4), torch.tensor([2, -1, 0, 1, 3, 2])
-    program = trace(AllDomains(model.eval()), inputs[:2], domains[:2]).module()
+    program = trace(Served(model.eval()), inputs[:2], domains[:2]).module()
     torch.testing.assert_close(program(inputs, domains), model.predict_rows(inputs, domains.where(domains < 3, -1)))
 
 

@@ -133,6 +133,7 @@ def test_a_table_trains_by_its_ending_and_is_tested_with_the_stored_encoding(cli
     )
     cli(f"test --ckpt_path {LAST}")
     before = metrics()["test/rmse"]
+    Path("runs/version_0/metrics.json").unlink()
     cli(f"test --ckpt_path {LAST} --data.train_per_class 2")  # which alone would give other means and categories
     assert metrics()["test/rmse"] == before
 

@@ -41,12 +41,12 @@ def predicted(cli, checkpoint, inputs, *flags):
 
 def scores(cli, checkpoint, *flags):
     out = cli(f"test --ckpt_path {checkpoint} {' '.join(flags)}").out
-    return json.loads((Path(checkpoint).parents[1] / "metrics.json").read_text()), out
+    return json.loads(Path(out.split("Metrics: ")[1].strip()).read_text()), out
 
 
 def test_a_bare_fit_says_how_the_sites_differ_and_shows_the_path(cli):
     out = cli(FIT).out
-    assert "Those that differ most: 'far'" in out
+    assert "Those that differ most: 'far'" in out and "Model: FunctionalCrossLearning, epsilon auto." in out
     rmse = {line.split("  rmse")[0].strip(): float(line.split()[-1]) for line in out.splitlines() if "  rmse " in line}
     assert rmse["this model"] < 0.5 and rmse["one pooled network"] > 1.5 and 1.4 < rmse["each domain's mean"] < 2.6
     events = EventAccumulator("runs/old").Reload()
@@ -64,14 +64,17 @@ def test_a_bare_fit_says_how_the_sites_differ_and_shows_the_path(cli):
         ("--model.epsilon auto --model.lr 0.002", "auto", 0.2),
         ("--model.task_networks adapters", "auto", 0.2),
         ("--model.epsilon 0.1", 0.1, 0.1),
-        ("--model.lr=0.01", 0.3, 0.1),
+        ("--model.lr=0.01", "auto", 0.2),
+        ("--model.clip 1 --model.optimizer adam --model.network table", "auto", 0.2),
+        ("--model.method auto --model.method.init_args.patience 3", None, 0.2),
+        ("--model.method parametric", None, 0.1),
         ("--model.network mlp", 0.3, 0.1),
         ("--model FunctionalCrossLearning", 0.3, 0.1),
-        ("--config mine.yaml", 0.3, 0.1),
+        ("--config mine.yaml", "auto", 0.2),
     ],
 )
-def test_the_preset_lies_only_under_what_leaves_the_training_open(cli, flags, epsilon, val_fraction):
-    Path("mine.yaml").write_text("model: {warm_start: 0.2}")
+def test_only_a_method_a_network_or_an_epsilon_leaves_the_default_model(cli, flags, epsilon, val_fraction):
+    Path("mine.yaml").write_text("model: {weight_decay: 0.2}")
     settings = yaml.safe_load(cli(f"{FIT} {flags} --print_config").out)
     assert settings["model"]["init_args"]["epsilon"] == epsilon
     assert settings["data"]["init_args"]["val_fraction"] == val_fraction
@@ -97,7 +100,7 @@ def test_adapt_learns_a_site_from_one_row(cli, refused):
     assert "already has the domain 'new'" in refused(f"adapt --ckpt_path {NEW} --data.root later.csv")
     assert "already holds a run" in refused(f"adapt --ckpt_path {OLD} --data.root one.csv --name new")
     assert "start_from" in refused(f"fit --ckpt_path {NEW} --trainer.max_epochs 99")
-    assert "is no option" in refused(f"adapt --ckpt_path {OLD} --data.root one.csv --data.rot 1")
+    assert "has no option" in refused(f"adapt --ckpt_path {OLD} --data.root one.csv --data.rot 1")
 
 
 @pytest.mark.parametrize(
@@ -135,7 +138,16 @@ def test_adapt_learns_from_all_rows_whether_or_not_they_state_the_runs_split(cli
     write_sites("new.csv", {"new": 2}, rows=6)
     if marked:
         mark("new.csv")
-    assert "from 6 samples" in cli(f"adapt --ckpt_path {OLD} --data.root new.csv").out
+    assert "from 6 samples" in cli(f"adapt --ckpt_path {OLD} --data.root new.csv --name new").out
+    write_sites("plain.csv", {"new": 2}, rows=6)
+    cli(f"adapt --ckpt_path {OLD} --data.root plain.csv --name plain")
+    adapted = predicted(cli, NEW, "plain.csv")
+    assert adapted == predicted(cli, "runs/plain/checkpoints/last.ckpt", "plain.csv")
+    central = predicted(cli, NEW, "plain.csv", "--central")
+    assert (
+        np.mean([float(own["label"]) - float(other["label"]) for own, other in zip(adapted, central, strict=True)])
+        > 0.3
+    )
 
 
 def test_adapt_takes_a_site_with_one_class(cli):

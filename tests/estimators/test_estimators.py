@@ -1,6 +1,5 @@
 """The estimators beside the command, and as scikit-learn uses them."""
 
-import contextlib
 import logging
 import os
 import pickle
@@ -15,6 +14,7 @@ import pandas as pd
 import pytest
 import torch
 from lightning.pytorch import Callback
+from lightning.pytorch.utilities import rank_zero_only
 from matplotlib import pyplot
 from sklearn.base import clone
 from sklearn.compose import make_column_transformer
@@ -89,13 +89,27 @@ def test_adapting_keeps_the_known_sites_and_narrows_a_new_ones_interval(fitted):
 
 
 @pytest.mark.parametrize(
-    "labels", [[False, True], [10, 2], [-1.0, 1.0], ["a", "A"], ["NA", "EU"], ["01", "02"], ["10", "9"], ["1,5", "2,5"]]
+    "labels",
+    [
+        [False, True],
+        [10, 2],
+        [-1.0, 1.0],
+        ["a", "A"],
+        ["NA", "EU"],
+        ["01", "02"],
+        ["10", "9"],
+        ["1,5", "2,5"],
+        [1, -1],
+        ["a", "B"],
+    ],
 )
 def test_labels_come_back_as_they_were_given(labels):
     y = np.array(labels)[(ROWS["size"] > 50).astype(int)]
     CrossLearningClassifier("site", max_epochs=2).fit(X, y).save("m.ckpt")
     model = cross_learning.load("m.ckpt")
-    assert model.classes_.tolist() == sorted(labels) and model.predict(X).dtype == y.dtype and model.score(X, y) > 0.7
+    assert model.classes_.tolist() == sorted(labels) == model._labels.tolist()
+    assert set(model.differences()["class"]) == {max(labels)}
+    assert model.predict(X).dtype == y.dtype and model.score(X, y) > 0.7
 
 
 def test_arrays_and_frames_give_the_same_model():
@@ -146,13 +160,16 @@ def test_a_search_over_a_pipeline_and_folds_of_unknown_sites():
 @pytest.mark.filterwarnings("ignore:invalid value encountered in cast")  # scikit-learn's own, for an infinite y
 @pytest.mark.parametrize("kind", [CrossLearningClassifier, CrossLearningRegressor])
 def test_the_checks_of_scikit_learn(kind):
-    done = set()
+    passed, skipped = set(), set()
     for estimator, check in estimator_checks_generator(kind(max_epochs=1)):
-        if (name := getattr(check, "func", check).__name__) not in done:  # some come again for other types of array
-            done.add(name)
-            with contextlib.suppress(SkipTest):
+        if (name := getattr(check, "func", check).__name__) not in passed:  # some come again for other types of array
+            try:
                 check(estimator.set_params(max_epochs=8 if name.endswith("_train") else 1))
-    assert len(done) > 40
+                passed.add(name)
+            except SkipTest:
+                skipped.add(name)
+    assert skipped <= {"check_array_api_input"}  # which runs only with SCIPY_ARRAY_API set
+    assert len(passed) > 40 and passed & {"check_classifiers_train", "check_regressors_train"}
 
 
 class Interrupt(Callback):
@@ -165,24 +182,39 @@ def test_the_process_is_left_as_it_was(capfd, caplog, monkeypatch):
         generators = random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()
         levels = [logging.getLogger(name).level for name in ("", "lightning.pytorch", "datamodules")]
         handlers = [signal.getsignal(signum) for signum in (signal.SIGINT, signal.SIGTERM)]
-        return generators, levels, handlers, dict(os.environ), list(warnings.filters)
+        switches = torch.are_deterministic_algorithms_enabled(), torch.backends.cudnn.benchmark, rank_zero_only.rank
+        return (
+            generators,
+            levels,
+            handlers,
+            switches,
+            torch.get_default_dtype(),
+            dict(os.environ),
+            list(warnings.filters),
+        )
 
     monkeypatch.setenv("SLURM_NTASKS", "4")
+    monkeypatch.setenv("WORLD_SIZE", "4")
+    monkeypatch.setattr(rank_zero_only, "rank", 3)
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
+    switched = {"deterministic": True, "precision": "64-true", "detect_anomaly": True}
     before, rows = state(), X.copy()
     with warnings.catch_warnings(action="error"), torch.no_grad():
-        model = CrossLearningRegressor("site", max_epochs=1).fit(rows, PRICE)
-        pickle.loads(pickle.dumps(model)).predict(rows.assign(colour=["new", *rows["colour"][1:]]))
+        model = CrossLearningRegressor("site", max_epochs=1, trainer_options={"deterministic": True}).fit(rows, PRICE)
+        pickle.loads(pickle.dumps(model)).predict(rows)
     with pytest.raises(KeyboardInterrupt):
-        CrossLearningRegressor("site", trainer_options={"callbacks": [Interrupt()]}).fit(X, PRICE)
+        CrossLearningRegressor("site", trainer_options={"callbacks": [Interrupt()], **switched}).fit(X, PRICE)
     assert state() == before and rows.equals(X)
     assert capfd.readouterr() == ("", "") and not caplog.records and not list(Path().iterdir())
 
 
 def test_a_built_network_survives_pickling_and_is_given_again_to_load():
-    options = {"network": nn.Linear(4, 1)}
+    options = {"network": nn.Linear(4, 1), "lr": 0.02}
     model = CrossLearningRegressor("site", epsilon=0.1, max_epochs=1, model_options=options).fit(X, PRICE)
-    model.save("m.ckpt")
-    for other in (pickle.loads(pickle.dumps(model)), cross_learning.load("m.ckpt", **options)):
+    with pytest.warns(UserWarning, match="lacks 'network'"):
+        model.save("m.ckpt")
+    for other in (pickle.loads(pickle.dumps(model)), cross_learning.load("m.ckpt", network=options["network"])):
+        assert other.model_options["lr"] == 0.02
         np.testing.assert_array_equal(other.predict(X), model.predict(X))
 
 
@@ -212,3 +244,28 @@ def test_the_differences_recover_each_sites_shift_and_slope():
     figure = model.plot_differences()
     assert "north (50 rows)" in [label.get_text() for label in figure.axes[0].get_yticklabels()]
     pyplot.close(figure)
+
+
+@pytest.mark.parametrize("listed", [pd.Index, pd.Series, np.array, set, tuple])
+def test_a_saved_estimator_keeps_its_options(listed):
+    options = {"data_options": {"ignore": listed(["colour"])}, "trainer_options": {"precision": "64-true"}}
+    model = CrossLearningRegressor("site", max_epochs=1, random_state=np.random.RandomState(1), **options).fit(X, PRICE)
+    model.save("m.ckpt")
+    again = clone(cross_learning.load("m.ckpt"))
+    assert again.data_options == {"ignore": ["colour"]} and again.trainer_options == {"precision": "64-true"}
+    np.testing.assert_array_equal(again.fit(X, PRICE).predict(X), model.predict(X))
+
+
+def test_what_changes_a_result_is_a_warning_at_the_callers_line(fitted):
+    for call, message in (
+        (lambda: CrossLearningRegressor("site", max_epochs=1).fit(X, PRICE.mask(X.index % 50 == 0, -9999)), "-9999"),
+        (
+            lambda: CrossLearningRegressor("site", max_epochs=1).fit(X.assign(site=[None, *X["site"][1:]]), PRICE),
+            "left out",
+        ),
+        (lambda: fitted.predict(X.assign(site=np.arange(150) % 3)), "150 rows of X are of the unknown sites '0'"),
+        (lambda: fitted.predict_interval(X.assign(colour=["mauve", *X["colour"][1:]])), "mauve"),
+    ):
+        with pytest.warns(UserWarning, match=message) as caught:
+            call()
+        assert {warning.filename for warning in caught if message in str(warning.message)} == {__file__}

@@ -122,7 +122,7 @@ def test_another_job_gives_the_same_results(cli, monkeypatch, no_report):
 
 @pytest.mark.parametrize(("line", "expected"), [("", [0, 1, 2, 3, 0]), ("--trainer.devices [1,3]", [1, 3, 1, 3, 1])])
 def test_jobs_take_the_gpus_in_turn(four_gpus, line, expected):  # noqa: F811
-    options = Options("sweep", line.split())
+    (options := Options("sweep", line.split())).resolve()
     assert [_trainers(options, parse_shard("0/1"), job, 5)().device_ids[0] for job in range(5)] == expected
 
 

@@ -9,6 +9,7 @@ from cross_learning.sweep.intervals import paired_difference
 from cross_learning.sweep.plan import Plan
 from cross_learning.sweep.selection import Outcome
 from cross_learning.sweep.store import Store
+from cross_learning.sweep.verdict import sentences
 
 SPEC = {"domains": ["a", "b"], "classes": ["x", "y"]}
 
@@ -42,11 +43,11 @@ def leading(count, wins, losses):
 
 def test_a_lead_within_noise_gives_the_simplest_and_a_clear_one_the_leader(tmp_path):
     close = outcome_of(tmp_path, leading(73, 5, 2))
-    assert close.selected.method == "consensus" and "within noise" in close.verdict[0]
-    assert "train one model" not in " ".join(close.verdict)
+    assert close.selected.method == "consensus" and "within noise" in sentences(close)[0]
+    assert "train one model" not in " ".join(sentences(close))
     clear = outcome_of(tmp_path, leading(730, 50, 20))
-    assert clear.selected.method == "agnostic" and "noise" not in clear.verdict[0]
-    assert "train one model per domain" in " ".join(clear.verdict)
+    assert clear.selected.method == "agnostic" and "noise" not in sentences(clear)[0]
+    assert "train one model per domain" in " ".join(sentences(clear))
 
 
 def test_the_interval_is_that_of_a_paired_mean_and_counts_a_group_once(tmp_path):
@@ -63,7 +64,7 @@ def test_the_interval_is_that_of_a_paired_mean_and_counts_a_group_once(tmp_path)
 @pytest.mark.parametrize(("gain", "method"), [(0.2, "fine_tuning"), (0.005, "consensus")])
 def test_among_equal_scores_a_clearly_lower_loss_counts(tmp_path, gain, method):
     outcome = outcome_of(tmp_path, leading(73, 5, 2), losses={"fine_tuning": np.full(73, 1 - gain)})
-    assert outcome.selected.method == method and "within noise" in outcome.verdict[0]
+    assert outcome.selected.method == method and "within noise" in sentences(outcome)[0]
 
 
 def test_a_stored_sweep_keeps_the_best_score_whatever_its_lead(tmp_path):
@@ -71,7 +72,7 @@ def test_a_stored_sweep_keeps_the_best_score_whatever_its_lead(tmp_path):
 
 
 def test_a_failed_run_is_in_the_headline(tmp_path):
-    verdict = outcome_of(tmp_path, leading(730, 50, 20), failed="fine_tuning").verdict
+    verdict = sentences(outcome_of(tmp_path, leading(730, 50, 20), failed="fine_tuning"))
     assert verdict[0].startswith("1 run(s) failed") and "train one model" not in " ".join(verdict)
 
 

@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from cross_learning import Agnostic, UsageError, memory
-from cross_learning.cli import failures
+from cross_learning.cli import devices
 from cross_learning.cli.devices import describe_devices
 from cross_learning.cli.options import Options
 from cross_learning.cli.sweeping import _trainers
@@ -41,7 +41,8 @@ def four_gpus(monkeypatch):
 
 
 def devices_of(line=""):
-    return describe_devices(Options("fit", line.split()).make_trainer())
+    (options := Options("fit", line.split())).resolve()
+    return describe_devices(options.make_trainer())
 
 
 @pytest.mark.parametrize(
@@ -61,7 +62,7 @@ def test_several_gpus_are_used_when_asked_for_or_launched(four_gpus, line, envir
 
 
 def test_local_shards_take_the_gpus_in_turn(four_gpus):
-    options = Options("sweep", [])
+    (options := Options("sweep", [])).resolve()
     assert [_trainers(options, parse_shard(f"{i}/8"))().device_ids for i in (1, 6)] == [[1], [2]]
 
 
@@ -92,13 +93,13 @@ def test_a_failing_rank_ends_those_it_started_and_skips_the_shutdown(monkeypatch
     job = trainer(devices=2, strategy="ddp")
     job.strategy.launcher.procs = [other := subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE)]
     with other:
-        with pytest.raises(OSError), failures.ending_ranks(job):
+        with pytest.raises(OSError), devices.ending_ranks(job):
             raise OSError
         assert other.wait(60) < 0
     monkeypatch.setattr(os, "_exit", leave := mock.Mock())
-    failures.exit_if_rank(1)
-    monkeypatch.setattr(failures, "dist", mock.Mock(get_world_size=lambda: 2))
-    failures.exit_if_rank(2)
+    devices.exit_if_rank(1)
+    monkeypatch.setattr(devices, "dist", mock.Mock(get_world_size=lambda: 2))
+    devices.exit_if_rank(2)
     assert leave.call_args_list == [mock.call(2)]
 
 

@@ -1,15 +1,24 @@
-"""Reduce jsonargparse's nested errors to one line."""
+"""Word errors for a command line: jsonargparse's nested ones as one line, and options as flags."""
 
 import difflib
 import re
 
 from lightning.pytorch import Trainer
 
-from cross_learning.cli.flags import classes_of
 from cross_learning.core.factories import arguments_of
+from cross_learning.settings import classes_of
 
 _TYPES = {"int": "a whole number", "float": "a number", "bool": "true or false", "str": "text"}
 _SECTIONS = ("model", "data")
+
+
+def with_flags(message: str) -> str:
+    """Turn the options that a message names in backticks into flags, such as `lr` into --model.lr."""
+    sections = {"data": classes_of("data").values(), "trainer": [Trainer], "model": classes_of("model").values()}
+    flags = {
+        name: f"--{section}.{name}" for section, kinds in sections.items() for k in kinds for name in arguments_of(k)
+    }
+    return re.sub(r"`(\w+)`", lambda match: flags.get(match[1], match[0]), message)
 
 
 def _did_you_mean(word: str, known: set[str]) -> str:
@@ -30,11 +39,6 @@ def one_line(message: str, command: str) -> str:
         others = [other for other, kind in classes_of(section).items() if word in arguments_of(kind)]
         hint = f"{others[0]} has. " if others else _did_you_mean(word, own)
         return f"{name} has no option {word!r}. {hint}See --{section}.help {name}."
-    if keys == [section] and section in _SECTIONS:
-        given = re.findall(r"(?:import path string: |class_path ')([\w.]+)", message) or ["this"]
-        cause = f" ({failed_class[2]})" if failed_class else ""
-        choices = ", ".join(classes_of(section))
-        return f"Cannot use {given[0]} as the {section}{cause}. Give one of {choices}, or an import path."
     option = ".".join(keys)
     if expected := re.findall(r"Expected a (?:<class '([\w.]+)'>|typing\.Literal\[(.*?)\])", message):
         value = re.search(r"(?:Got|Given) value: (.*)", message)

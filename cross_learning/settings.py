@@ -1,0 +1,180 @@
+"""Resolve options into the settings of a fit, for the command, the sweep and the estimators.
+
+Options come in layers shaped like a config file, of which later ones win. In the settings, the sections model and data
+are a `class_path` with its `init_args`.
+"""
+
+import importlib
+import logging
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+import yaml
+from lightning.pytorch import LightningDataModule, LightningModule
+
+from cross_learning.core.factories import UNSTORED, arguments_of, import_path, resolve
+from cross_learning.core.methods.base import Method
+from cross_learning.core.networks.pretrained import is_pretrained
+from cross_learning.errors import require
+from cross_learning.fitting import JOB_OPTIONS, Settings
+from cross_learning.presets import presets
+from cross_learning.training import CrossLearning, FunctionalCrossLearning
+from cross_learning.training.checkpoints import ESTIMATOR, KEY, read_checkpoint
+from datamodules import DomainFolderDataModule, RotatedDigitsDataModule, TableDataModule
+from datamodules.tables.sources import is_table
+
+NAME_OPTIONS = {"ignore", "categorical", "numeric", "missing", "hold_out", "text", "target", "domain", "group", "split"}
+NAME_OPTIONS |= {"time", "user_column", "item_column", "rating_column", "time_column"}
+"""The data's options that hold names, which stay as they were typed. YAML would make 8 of 010, and false of no."""
+_PACKAGES = {"model": ("cross_learning", LightningModule), "data": ("datamodules", LightningDataModule)}
+_ESTIMATORS = ("CrossLearningClassifier", "CrossLearningRegressor")  # no modules, and slow to import
+_SAVED_BY_FIRST_RELEASE = (
+    {"batch_size", "split_seed", "test_fraction", "val_fraction", "train_per_class", "val_per_class", "draw"},
+    {"format", "user_column", "item_column", "rating_column", "decimal", "encoding", "split_seed", "halvings"},
+)
+
+
+def resolve_settings(layers: Sequence[Settings], default_model: bool = True) -> Settings:
+    """Merge layers over the defaults that suit them. Without `default_model`, a table gets auto only if it is named."""
+    (model_class, model), (data_class, data) = (_merged(section, layers) for section in _PACKAGES)
+    data_class, defaults = data_class or _implied_data(data), []
+    if issubclass(data_class, TableDataModule):
+        # The default model stays unless another is named: by its method, its network or an epsilon.
+        named = model_class or model.get("network") not in (None, "table") or "epsilon" in model
+        if is_auto(model):
+            defaults.append(_preset("tables") | {"model": {}})
+        elif default_model and not named and is_auto(_started_from(model) or {"epsilon": "auto"}):
+            defaults.append(_preset("tables"))
+        lacks_encoder = "backbone" in arguments_of(model_class or FunctionalCrossLearning).keys() - model.keys()
+        if data.get("text") and lacks_encoder and not is_pretrained(model.get("network")):
+            backbone = _started_from(model).get("backbone") or _preset("text")["model"]["backbone"]
+            defaults.append({"model": {"backbone": backbone}})
+    settings: Settings = {"trainer": {}}
+    for layer in (*defaults, *layers):
+        settings |= layer | {"trainer": settings["trainer"] | _mapping(layer.get("trainer"), "trainer")}
+    for section, kind, own in (("model", model_class or FunctionalCrossLearning, model), ("data", data_class, data)):
+        options = _merged(section, defaults)[1] | own
+        extra = {"dict_kwargs": options.pop("dict_kwargs")} if "dict_kwargs" in options else {}
+        settings[section] = {"class_path": import_path(kind), "init_args": options} | extra
+    return settings
+
+
+def is_auto(model: Mapping[str, Any]) -> bool:
+    """Whether a model's options ask for sharing that sets itself."""
+    method = model.get("method")
+    names = (model.get("epsilon"), method.get("class_path") if isinstance(method, Mapping) else method)
+    return any(isinstance(name, str) and name == "auto" for name in names)
+
+
+def stored_settings(checkpoint: dict[str, Any], resuming: bool = False) -> Settings:
+    """The layer of options that a checkpoint was made with, except the JOB_OPTIONS."""
+    entry = checkpoint[KEY]
+    settings: Settings = {key: entry[key] for key in ("seed_everything",) if key in entry}
+    for section, key in (("model", "hyper_parameters"), ("data", "datamodule_hyper_parameters")):
+        if entry[f"{section}_class"] not in (UNSTORED, "datamodules.DomainDataModule"):
+            settings[section] = {"class_path": entry[f"{section}_class"], "init_args": dict(checkpoint.get(key, {}))}
+    keep_first_reader(settings.get("data"))
+    trainer = {name: value for name, value in entry.get("trainer", {}).items() if name not in JOB_OPTIONS}
+    if trainer.get("max_epochs") not in (None, -1):
+        trainer.pop("max_steps", None)  # it only cut the earlier job short
+    return settings | {"trainer": {name: value for name, value in trainer.items() if resuming or name == "precision"}}
+
+
+def without_paths(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """A checkpoint to hand on. Of each absolute path among its options, only the last name is left."""
+    entry = dict(checkpoint[KEY])
+    entry |= {key: _last_names(entry[key]) for key in ("trainer",) if key in entry}
+    for holder, key in (("spec", "encoder"), (ESTIMATOR, "params")):
+        if key in entry.get(holder, {}):
+            entry[holder] = entry[holder] | {key: _last_names(entry[holder][key])}
+    options = {key: _last_names(checkpoint.get(key, {})) for key in ("hyper_parameters", "datamodule_hyper_parameters")}
+    return checkpoint | options | {KEY: entry, "callbacks": {}}
+
+
+def _last_names(value: Any, option: str = "") -> Any:
+    if option in ("cache_dir", "default_root_dir", *NAME_OPTIONS):
+        return value if option in NAME_OPTIONS else None
+    if isinstance(value, Mapping):
+        return {key: _last_names(item, key) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_last_names, value))
+    path = isinstance(value, str) and re.fullmatch(r"(hf/)?((?:~?/|[A-Za-z]:\\)[^\n]*[^/\\][/\\]?)", value)
+    return f"{path[1] or ''}{PureWindowsPath(path[2]).name}" if path else value
+
+
+def keep_first_reader(data: Any) -> None:
+    """Give `reader: 1` to a data section that was saved without one, and so has all its other options written out."""
+    options = data.get("init_args") if isinstance(data, dict) else None
+    if isinstance(options, dict) and any(saved <= options.keys() for saved in _SAVED_BY_FIRST_RELEASE):
+        options.setdefault("reader", 1)
+
+
+def classes_of(section: str) -> dict[str, type]:
+    """The built-in classes that the model or the data may name."""
+    name, base = _PACKAGES[section]
+    package = importlib.import_module(name)
+    found = {name: getattr(package, name) for name in package.__all__ if name not in _ESTIMATORS}
+    return {name: kind for name, kind in found.items() if isinstance(kind, type) and issubclass(kind, base)}
+
+
+def class_of(section: str, name: str) -> Any:
+    """The class that a section names."""
+    return resolve(name, section, classes_of(section))
+
+
+def _preset(name: str) -> Settings:
+    return yaml.safe_load(presets()[name].read_bytes())
+
+
+def _started_from(model: Settings) -> Settings:
+    return read_checkpoint(model["start_from"], lazily=True)["hyper_parameters"] if model.get("start_from") else {}
+
+
+def _mapping(value: Any, name: str) -> Settings:
+    require(isinstance(value, Mapping | None), f"{name} is {value!r}. Give a section of options.")
+    return dict(value or {})
+
+
+def _merged(section: str, layers: Sequence[Settings]) -> tuple[Any, Settings]:
+    """The last class that the layers name, if any, and its options. A dotted key sets a part of an option."""
+    kind: Any = None
+    options: Settings = {}
+    for layer in layers:
+        given = layer.get(section)
+        own = {"class_path": given} if isinstance(given, str) else _mapping(given, section)
+        named = class_of(section, own.pop("class_path")) if "class_path" in own else None
+        if section == "model" and isinstance(named, type) and issubclass(named, Method):
+            own, named = {"method": given}, None
+        own |= _mapping(own.pop("init_args", None), f"{section}.init_args")
+        if section == "model" and "method" in own and not named and "method" not in arguments_of(kind or object):
+            named = CrossLearning
+        if named not in (None, kind):
+            base = _PACKAGES[section][1]
+            require(isinstance(named, type) and issubclass(named, base), f"Give a {base.__name__} as the {section}.")
+            options, kind = _kept(options, kind, named), named
+        for key, value in own.items():
+            options = _with(options, key.split("."), value)
+    return kind, options
+
+
+def _with(holder: Any, path: list[str], value: Any) -> Settings:
+    holder = {"class_path": holder} if isinstance(holder, str) else holder if isinstance(holder, dict) else {}
+    return holder | {path[0]: _with(holder.get(path[0]), path[1:], value) if path[1:] else value}
+
+
+def _kept(options: Settings, before: Any, now: type) -> Settings:
+    """The options that outlast a change of class. Those that had an effect until now are named."""
+    known, defaults = arguments_of(now), {name: own.default for name, own in arguments_of(before or object).items()}
+    if lost := [name for name, value in options.items() if name not in known and value != defaults.get(name)]:
+        logging.getLogger(__name__).warning("Note: %s has no %s, so that is left out.", now.__name__, ", ".join(lost))
+    return {name: value for name, value in options.items() if name in known}
+
+
+def _implied_data(options: Settings) -> type:
+    """The class for data that is given by its options alone."""
+    root, listed = options.get("root"), options.get("manifest")
+    if not listed and ({"domain", "target"} & options.keys() or (root and is_table(Path(str(root)).expanduser()))):
+        return TableDataModule
+    return DomainFolderDataModule if root or listed else RotatedDigitsDataModule
