@@ -54,7 +54,7 @@ def measure(case: str, network: str, domains: int, size: int) -> list[float]:
     fit("small_cnn", 2)
     start = restart_peak()
     model, trainer = fit(network, domains)
-    figures = [sum(footprint.of_built(model).in_bytes(footprint.Plan.of(trainer, model.optimization)))]
+    figures = [sum(footprint.of_built(model, model.method).in_bytes(footprint.Plan.of(trainer, model.optimization)))]
     figures.append(resident("VmHWM") - start)
     with tempfile.TemporaryDirectory() as folder:
         start = restart_peak()

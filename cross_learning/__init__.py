@@ -3,7 +3,6 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from cross_learning import moved
 from cross_learning.errors import TrainingError, UsageError
 
 if TYPE_CHECKING:
@@ -46,7 +45,6 @@ __all__ = [
     "load",
 ]
 _HOMES = {"CrossLearningClassifier": "estimators", "CrossLearningRegressor": "estimators", "load": "loading"}
-moved.keep_importable()
 
 
 def __getattr__(name: str) -> Any:

@@ -83,12 +83,12 @@ class _StoreSettings(Callback):
 def closing_remarks(model: DomainModule, data: Any, metrics: Mapping[str, Any]) -> list[str]:
     """The model's own remarks, unless a regression has learnt less than each domain's mean, which matters more."""
     error = metrics.get("train/rmse")
-    explained = model.method.lr or model.health.fallen_for or (model.pooled and model.tasks is not None)
+    explained = model.method.selects_epoch or model.collapse.fallen_for or (model.pooled and model.tasks is not None)
     if error is None or explained or not hasattr(data, "rmse_of_domain_means"):
         return model.remarks()
     if not 0 < (plain := data.rmse_of_domain_means()) < error:
         return model.remarks()
-    if model.health.latest < model.health.best - _UNSTABLE:
+    if model.collapse.latest < model.collapse.best - _UNSTABLE:
         remedy = "Training is unstable. Lower `lr`, or set `clip`."
     elif model.tasks is None:
         remedy = "One network cannot tell the domains apart. Give each its own, or train for more epochs."

@@ -30,10 +30,6 @@ NAME_OPTIONS |= {"time", "user_column", "item_column", "rating_column", "time_co
 """The data's options that hold names, which stay as they were typed. YAML would make 8 of 010, and false of no."""
 _PACKAGES = {"model": ("cross_learning", LightningModule), "data": ("datamodules", LightningDataModule)}
 _ESTIMATORS = ("CrossLearningClassifier", "CrossLearningRegressor")  # no modules, and slow to import
-_SAVED_BY_FIRST_RELEASE = (
-    {"batch_size", "split_seed", "test_fraction", "val_fraction", "train_per_class", "val_per_class", "draw"},
-    {"format", "user_column", "item_column", "rating_column", "decimal", "encoding", "split_seed", "halvings"},
-)
 
 
 def resolve_settings(layers: Sequence[Settings], default_model: bool = True) -> Settings:
@@ -75,7 +71,6 @@ def stored_settings(checkpoint: dict[str, Any], resuming: bool = False) -> Setti
     for section, key in (("model", "hyper_parameters"), ("data", "datamodule_hyper_parameters")):
         if entry[f"{section}_class"] not in (UNSTORED, "datamodules.DomainDataModule"):
             settings[section] = {"class_path": entry[f"{section}_class"], "init_args": dict(checkpoint.get(key, {}))}
-    keep_first_reader(settings.get("data"))
     trainer = {name: value for name, value in entry.get("trainer", {}).items() if name not in JOB_OPTIONS}
     if trainer.get("max_epochs") not in (None, -1):
         trainer.pop("max_steps", None)  # it only cut the earlier job short
@@ -102,13 +97,6 @@ def _last_names(value: Any, option: str = "") -> Any:
         return list(map(_last_names, value))
     path = isinstance(value, str) and re.fullmatch(r"(hf/)?((?:~?/|[A-Za-z]:\\)[^\n]*[^/\\][/\\]?)", value)
     return f"{path[1] or ''}{PureWindowsPath(path[2]).name}" if path else value
-
-
-def keep_first_reader(data: Any) -> None:
-    """Give `reader: 1` to a data section that was saved without one, and so has all its other options written out."""
-    options = data.get("init_args") if isinstance(data, dict) else None
-    if isinstance(options, dict) and any(saved <= options.keys() for saved in _SAVED_BY_FIRST_RELEASE):
-        options.setdefault("reader", 1)
 
 
 def classes_of(section: str) -> dict[str, type]:

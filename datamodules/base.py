@@ -269,6 +269,12 @@ class SplitDataModule(LightningDataModule, abc.ABC):
         at_least({"batch_size": batch_size}, batch_size=1)
         self._shuffled_batch_size = batch_size
 
+    def use_encoder(self, encode: Any, identity: str = "") -> None:
+        """Serve images' features under a frozen network in their place, if the data can cache them."""
+
+    def use_embedder(self, embedder: Any) -> None:
+        """The same for texts."""
+
     def sample_ids(self, stage: str) -> torch.Tensor:
         """Sorted fingerprints of a stage's contents, by which a checkpoint knows its training samples."""
         return torch.from_numpy(np.sort(self._samples.contents[self._stages == STAGES.index(stage)]))

@@ -1,6 +1,7 @@
 """Tiny data, networks and trainers."""
 
 import csv
+import itertools
 import zlib
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import torch
 from lightning.pytorch import Trainer
 from PIL import Image
 from torch import nn
-from torch.utils.data import TensorDataset
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from datamodules import DomainDataModule
 
@@ -49,6 +50,39 @@ def tensors(sizes=(12, 7, 5), classes=3, features=4, seed=0):
 def datamodule(domains, **options):
     options = {"test_fraction": 0, "val_fraction": 0, "batch_size": 1000} | options
     return DomainDataModule({name: TensorDataset(*pair) for name, pair in domains.items()}, **options)
+
+
+def loaders(domains, batch_size, **options):
+    """With one batch size, or one for each domain."""
+    sizes = np.broadcast_to(batch_size, len(domains)).tolist()
+    datasets = zip(domains, (TensorDataset(*pair) for pair in domains.values()), sizes, strict=True)
+    return {name: DataLoader(dataset, batch_size=size, **options) for name, dataset, size in datasets}
+
+
+class Stream(IterableDataset):
+    def __init__(self, pair, endless=False):
+        self.pair, self.endless = pair, endless
+
+    def __iter__(self):
+        items = zip(*self.pair, strict=True)
+        return itertools.cycle(items) if self.endless else items
+
+
+def masks(sides=(6, 6, 6), counts=(7, 5, 4)):
+    """A pixel's class is its brightest channel, which the domains weigh differently. About a fifth are 255."""
+    generator, domains = torch.Generator().manual_seed(0), {}
+    for t, (side, count) in enumerate(zip(sides, counts, strict=True)):
+        images = torch.randn(count, 3, side, side, generator=generator)
+        classes = (images + 0.3 * torch.eye(3)[t, :, None, None]).argmax(1)
+        unknown = torch.rand(classes.shape, generator=generator) < 0.4 * torch.rand(count, 1, 1, generator=generator)
+        domains[f"d{t}"] = (images, classes.masked_fill(unknown, 255))
+    return domains
+
+
+def segmenter(channels):
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        return nn.Sequential(nn.Conv2d(3, 6, 3, padding=1), nn.Tanh(), nn.Conv2d(6, channels, 1))
 
 
 def trainer(epochs=1, **options):

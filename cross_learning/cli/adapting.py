@@ -12,8 +12,8 @@ from cross_learning.errors import require
 from cross_learning.files import write_json
 from cross_learning.settings import stored_settings
 from cross_learning.training.checkpoints import read_checkpoint, with_weights_of, write_checkpoint
-from cross_learning.training.held_out import STAGE
 from cross_learning.training.module import DomainModule
+from cross_learning.training.new_domains import HELD_OUT
 from datamodules.base import SplitDataModule
 from datamodules.errors import some
 from datamodules.names import name_key
@@ -59,7 +59,7 @@ def adapt(args: Sequence[str]) -> None:
         require(not runs.results_in(run), taken)
         write_checkpoint(grown, path := run / "checkpoints" / "last.ckpt")
         if holds_out:
-            central = {tag.replace(f"{STAGE}/", f"{STAGE}/central/", 1): value for tag, value in before.items()}
+            central = {tag.replace(f"{HELD_OUT}/", f"{HELD_OUT}/central/", 1): value for tag, value in before.items()}
             write_json(run / "metrics.json", printing.finite(after | central))
             print(printing.held_out_table(model, {"central": before, "adapted": after}))
             print(f"Both are scored on the same {len(data.held_out('test').sample_ids('test')):,} test samples.\n")

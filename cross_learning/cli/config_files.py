@@ -6,10 +6,11 @@ from typing import Any
 
 import yaml
 
+from cross_learning import migrate
 from cross_learning.errors import UsageError, require
 from cross_learning.files import write_text
 from cross_learning.presets import presets
-from cross_learning.settings import NAME_OPTIONS, keep_first_reader
+from cross_learning.settings import NAME_OPTIONS
 from datamodules.readers import WESTERN
 from datamodules.tables.text import read_text
 
@@ -108,8 +109,7 @@ def read_config(name: str, section: str = "") -> dict[str, Any]:
     require(isinstance(config, dict), f"{path} holds no options. Give it sections such as model: and data:.")
     config = {section: config} if section else config
     require(isinstance(config.get("sweep") or {}, dict), f"{path}: sweep must be a section, with keys like seeds.")
-    keep_first_reader(config.get("data"))
-    return config
+    return migrate.options(config)
 
 
 def write_config(path: Path, settings: dict[str, Any]) -> None:

@@ -8,8 +8,8 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from cross_learning.cli.messages import with_flags
-from cross_learning.training.held_out import STAGE as HELD_OUT
 from cross_learning.training.module import DomainModule
+from cross_learning.training.new_domains import HELD_OUT
 from datamodules import RatingsDataModule
 from datamodules.base import SplitDataModule
 from datamodules.errors import some

@@ -68,7 +68,6 @@ def _ratings(options: argparse.Namespace, stored: dict[str, Any]) -> RatingsData
     given = {name: getattr(options, name) for name in _FILE_OPTIONS if getattr(options, name)}
     root = options.inputs or stored.get("root")
     require(root is not None, "The checkpoint names no ratings file. Give --inputs.")
-    stored = {"reader": 1} | stored  # release 0.1.0 stored none
     return RatingsDataModule(root, **{name: stored[name] for name in inherited if name in stored} | given)
 
 

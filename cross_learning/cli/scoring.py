@@ -18,11 +18,9 @@ from cross_learning.errors import UsageError, require
 from cross_learning.files import write_json
 from cross_learning.training.checkpoints import KEY
 from cross_learning.training.dashboard import naming_events, run_logger
-from cross_learning.training.held_out import STAGE as HELD_OUT
-from cross_learning.training.held_out import has_centre
-from cross_learning.training.inheriting import add_domains
-from cross_learning.training.leaks import split_of
+from cross_learning.training.feeds import ManagedFeed
 from cross_learning.training.module import DomainModule
+from cross_learning.training.new_domains import HELD_OUT, add_domains
 from datamodules.base import SplitDataModule
 from datamodules.errors import some
 from datamodules.locks import locked
@@ -122,7 +120,7 @@ def _score_held_out(model: DomainModule, data: Any) -> tuple[Any, dict[str, floa
     unknown = set(part.domains_with_samples()).isdisjoint(model.spec["domains"])
     all_samples = unknown and not data.states_split()
     count = len((part if all_samples else data.held_out("test")).sample_ids("test"))
-    if not (count and has_centre(model)):
+    if not (count and model.has_centre):
         cause = "cannot be scored without a trained central network" if count else "has no test samples"
         runs.say(f"The held-out {some(names, 5)} {cause}.\n")
         return data, {}
@@ -137,7 +135,7 @@ def _prepare_other_data(model: DomainModule, data: Any, stored_options: Mapping[
     known = set(model.spec["domains"])
     if new := add_domains(model, data):
         runs.say(f"The central network serves the unknown domains {some(new, 5)}.")
-    samples, used = torch.cat([*split_of(data).values()]), model.seen.trained_on
+    samples, used = torch.cat([*ManagedFeed(data).fingerprints().values()]), model.seen.trained_on
     if model.seen.split and not torch.isin(samples, torch.cat([used, model.seen.split["val"]])).any():
         model.new_data |= not known.intersection(data.domains_with_samples())  # so they are no edited training samples
         if "columns" in model.spec and stored_options.get("root") is None:  # a DataFrame, so no file has been edited

@@ -18,6 +18,7 @@ from cross_learning.cli.devices import describe_devices
 from cross_learning.cli.options import Options
 from cross_learning.cli.printing import describe_problems, table
 from cross_learning.core.factories import instantiate, to_builtins
+from cross_learning.core.methods.base import DEFAULT_LR
 from cross_learning.errors import TrainingError, UsageError, require
 from cross_learning.fitting import JOB_OPTIONS, Settings
 from cross_learning.sweep import jobs, verdict, warm_starts
@@ -96,8 +97,8 @@ def _plan(settings: Settings) -> Plan:
         if takes_epsilon(section):
             plan.epsilons[name] = _for_method(settings, "epsilons", name, list(models))
         model = instantiate(plan.model(Candidate(name, 1.0 if name in plan.epsilons else None, 1.0)))  # may refuse
-        if model.method.lr:  # it sets its own, so further rates would repeat the same run
-            plan.lrs[name] = [model.method.lr]
+        if model.method.selects_epoch and not isinstance(settings["lrs"], dict):  # common rates suit other networks
+            plan.lrs[name] = [DEFAULT_LR]
     return plan
 
 

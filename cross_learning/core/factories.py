@@ -14,6 +14,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 
+from cross_learning import migrate
 from cross_learning.errors import UsageError, require
 
 Factory = str | dict[str, Any] | Callable
@@ -82,7 +83,7 @@ def resolve(factory: Factory, option: str, built_in: Mapping[str, Callable[..., 
     if factory in built_in:
         return built_in[factory]
     try:
-        found = pkgutil.resolve_name(factory)
+        found = pkgutil.resolve_name(migrate.import_path(str(factory)))
     except (ImportError, AttributeError, ValueError, TypeError) as error:
         cause = f" ({error})" if "." in str(factory) else ""
         names = f"one of {', '.join(built_in)}, or " if built_in else ""

@@ -26,6 +26,11 @@ def wide_dtype(device: torch.device) -> torch.dtype:
     return torch.float32 if device.type == "mps" else torch.float64
 
 
+def snake_case(name: str) -> str:
+    """A class's name as a tag."""
+    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", name).lower()
+
+
 class Metric(Part):
     """A score of many rows at once. Set `higher_is_better` and write `score`."""
 
@@ -35,7 +40,7 @@ class Metric(Part):
     @property
     def name(self) -> str:
         """Its tag in the logs. By default the class's name in snake case."""
-        return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", type(self).__name__).lower()
+        return snake_case(type(self).__name__)
 
     def score(self, predictions: Tensor, targets: Tensor) -> float:
         """The score of one domain's rows or of all, gathered from all ranks. NaN where it is undefined."""
@@ -44,6 +49,9 @@ class Metric(Part):
 
 class SummedMetric(Metric):
     """The mean of a value per row, so that no predictions are kept. Set `higher_is_better` and write `per_row`."""
+
+    terms_name = ""
+    """Metrics with the same one have the same `terms`, which are then computed once."""
 
     def per_row(self, predictions: Tensor, targets: Tensor) -> Tensor:
         """One value for each row."""
@@ -64,8 +72,18 @@ def mean_of(sums: Sums, name: str, over: str = "count") -> np.ndarray:
         return sums[name].sum(-1) / sums[over].sum(-1)
 
 
+class Loss(SummedMetric):
+    """The loss itself, whose sums are always kept."""
+
+    higher_is_better = False
+
+    def terms(self, predictions: Tensor, targets: Tensor) -> dict[str, Tensor]:
+        return {}
+
+
 class Accuracy(SummedMetric):
     higher_is_better = in_percent = True
+    terms_name = "correct"
 
     def terms(self, predictions: Tensor, targets: Tensor) -> dict[str, Tensor]:
         return {"correct": predictions.argmax(-1) == targets}

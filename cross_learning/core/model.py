@@ -1,57 +1,44 @@
-"""A model's networks: how they are built from its parts, and how they predict."""
+"""A model's networks, and how they predict."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any, cast
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from cross_learning.core.factories import Factory, build, to_builtins
+from cross_learning.core.assembly import Assembly
+from cross_learning.core.distances import Distance
 from cross_learning.core.intervals import Bounds, Intervals
-from cross_learning.core.methods.base import Method, Step
-from cross_learning.core.methods.constrained import Constrained
-from cross_learning.core.metrics import choose_metric
-from cross_learning.core.networks.building import (
-    checked,
-    example_input,
-    make_network,
-    map_inputs,
-    probe,
-    takes,
-)
-from cross_learning.core.networks.pretrained import FrozenBackbone, is_pretrained, pretrained
-from cross_learning.core.networks.text import TextBackbone, TextNetwork, Tokenize, Tokenizer, text_encoder
+from cross_learning.core.metrics import Metric
+from cross_learning.core.networks.building import map_inputs
+from cross_learning.core.networks.pretrained import FrozenBackbone
+from cross_learning.core.networks.text import Tokenize, Tokenizer
 from cross_learning.core.scaling import Normalize, Rescale
 from cross_learning.core.scores import tagged
-from cross_learning.core.targets import Numbers, Target, make_target
-from cross_learning.core.task_networks import TASK_NETWORKS
+from cross_learning.core.spec import DataSpec
+from cross_learning.core.targets import Target
 from cross_learning.core.task_networks.base import TaskNetworks
-from cross_learning.core.task_networks.stacked import Stacked
 from cross_learning.errors import UsageError, require
 
 MOST_LOGGED_DOMAINS = 20
+_NO_NETWORKS = "The model has no networks yet. Fit it, or load a checkpoint."
+Domains = str | int | Sequence[str | int | None] | Tensor | np.ndarray | None
 
 
 class DomainNetworks(nn.Module):
     """A network per domain, a central network, or both, between the data's normalisation and the target's units."""
 
-    method: Method
     target: Target
+    chosen_metrics: list[Metric]
+    """Those of the option `metric`. The first selects."""
     central_trained: Tensor
     separated: Tensor
     """False while the central network serves all domains."""
 
-    def __init__(self, parts: Mapping[str, Any]) -> None:
-        """`parts` holds the options network, backbone, task_networks, target, loss, class_weights and metric."""
+    def __init__(self) -> None:
         super().__init__()
-        require(
-            not (parts["backbone"] and is_pretrained(parts["network"])),
-            "`network` and `backbone` are both pretrained. Keep one.",
-        )
-        self._parts = dict(parts)
-        self.seed = int(torch.randint(2**31, ()))
-        self.spec: dict[str, Any] = {}
+        self.spec = DataSpec()
         self.tasks: TaskNetworks | None = None
         self.central: nn.Module | None = None
         self.backbone: FrozenBackbone | None = None
@@ -63,94 +50,16 @@ class DomainNetworks(nn.Module):
         self.pooled = False
         """The opposite of `separated`, kept on the host so that a step never waits for the device."""
         self.intervals: Intervals | None = None
-        self.calibrated_at: tuple[int, int] | None = None
-        """The `position` at which the intervals were calibrated."""
 
-    def make_networks(self, spec: Mapping[str, Any], download: bool) -> None:
-        """Make all networks from one initialisation. Without `download`, a checkpoint will give the weights."""
-        for key in ("domains", "counts", "input_shape"):
-            require(key in spec, f"The datamodule's spec lacks {key!r}. See the batch contract in docs/python.md.")
-        self.spec, parts, method = to_builtins(spec), self._parts, self.method
-        self.target = make_target(self.spec, parts["target"], parts["loss"], to_builtins(parts["class_weights"]))
-        self.selection_metric, self.metric = choose_metric(parts["metric"], self.target.metrics)
-        method.model = self
-        with torch.random.fork_rng(devices=[]):
-            make = self._make_text_network if self.spec.get("text") else self._make_network
-            network, example, (mean, std) = make(download)
-            self.tasks = self._make_tasks(network, example) if method.has_tasks else None
-        self.central = network if method.has_central else None
-        axes = len(self.spec["input_shape"]) - 1 if isinstance(example, Tensor) else 0
-        self.normalize = Normalize(mean, std, axes)
+    def hold(self, made: Assembly, tasks: TaskNetworks | None, has_central: bool) -> None:
+        """Take on new networks, for the present `spec` and `target`."""
+        self.backbone, self.tokenizer = made.backbone, made.tokenizer
+        self.tasks, self.central = tasks, made.network if has_central else None
+        axes = len(self.spec.input_shape) - 1 if isinstance(made.example, Tensor) else 0
+        self.normalize = Normalize(*made.scaling, axes)
         self.rescale = Rescale(self.target.mean, self.target.std)
         self.register_buffer("central_trained", torch.tensor(False))
-        self.register_buffer("separated", torch.tensor(method.has_tasks))
-        method.setup()
-        self.method_weights = method.weights
-
-    def _make_network(self, download: bool) -> tuple[nn.Module, Any, tuple[list[float], list[float]]]:
-        """The network, an example of its input, and the mean and std that the data is normalised by."""
-        spec, option, backbone = self.spec, self._parts["network"], self._parts["backbone"]
-        shape, outputs = spec["input_shape"], self.target.num_outputs
-        example, scaling = example_input(shape), (spec.get("input_mean", [0.0]), spec.get("input_std", [1.0]))
-        if backbone or is_pretrained(option):
-            remedy = "Name the table's `text` columns, or use another" if "columns" in spec else "Use another"
-            require(len(shape) == 3 and shape[0] == 3, f"A pretrained network needs colour images or text. {remedy}.")
-        if backbone:
-            features, scaling = pretrained(backbone, 0, download, spec)
-            shape = list(probe(features, example).shape[1:])
-            self.backbone, example = FrozenBackbone(checked(features, example, shape[0])), example_input(shape)
-        torch.default_generator.manual_seed(self.seed)
-        option = self.method.network(option)
-        if is_pretrained(option):
-            network, scaling = pretrained(str(option), outputs, download, spec)
-        else:
-            network = make_network(option, shape, outputs, spec)
-        if "input_dtype" in spec and not backbone:
-            # Integers stay as they are for a network that takes them, such as an embedding. Bytes are pixels.
-            as_given = example_input(shape, spec["input_dtype"])
-            if isinstance(as_given, dict) or (spec["input_dtype"] != "uint8" and takes(network, as_given)):
-                example, spec["raw_inputs"] = as_given, True
-        return checked(network, example, outputs), example, scaling
-
-    def _make_text_network(self, download: bool) -> tuple[nn.Module, Any, tuple[list[float], list[float]]]:
-        """The same for a table with text. The mean and std are those of its other features."""
-        spec, backbone, outputs = self.spec, self._parts["backbone"], self.target.num_outputs
-        name, columns, (features,) = backbone or self._parts["network"], len(spec["text"]), spec["input_shape"]
-        require(
-            isinstance(name, str) and name.startswith("hf/"),
-            "Text needs an encoder. Give hf/NAME as `backbone` or as `network`, as the preset text does.",
-        )
-        encoder, self.tokenizer = text_encoder(name, download, spec)
-        if backbone:
-            self.backbone = TextBackbone(encoder, self.tokenizer, columns)
-        torch.default_generator.manual_seed(self.seed)
-        option = self.method.network(self._parts["network"])
-        if backbone:
-            levels = [0] * (columns * encoder.width) + spec["input_levels"]  # so that no embedding is cut into bins
-            network = make_network(option, [len(levels)], outputs, spec | {"input_levels": levels})
-            example = example_input([len(levels)])
-        else:
-            network = TextNetwork(encoder, columns, features, outputs)
-            example = example_input({"tokens": [columns, 4], "features": [features]}, {"tokens": "int64"})
-        return checked(network, example, outputs), example, (spec["input_mean"], spec["input_std"])
-
-    def _make_tasks(self, network: nn.Module, example: Any) -> TaskNetworks:
-        spec, needed, option = self.spec, self.method.task_networks, self._parts["task_networks"]
-        require(
-            needed is None or option in (None, needed),
-            f"This method needs its task networks as {needed}. Leave `task_networks` out.",
-        )
-        spec.setdefault("stacked", Stacked.suits(network, spec["counts"]))
-        kind: Factory = needed or option or ("stacked" if spec["stacked"] else "copies")
-        if kind == "stacked" and 0 in spec["counts"]:  # weight decay would move the domains that have no rows
-            kind = "copies"
-        tasks = build(kind, "task_networks", TASK_NETWORKS, TaskNetworks, network, len(spec["domains"]), example)
-        require(
-            self.method.has_central or not tasks.shares_central,
-            "Adapters are built on a central network, and agnostic training has none. Leave `task_networks` out, or "
-            "give a finite `epsilon`.",
-        )
-        return tasks
+        self.register_buffer("separated", torch.tensor(tasks is not None))
 
     @property
     def loss_dtype(self) -> torch.dtype:
@@ -158,19 +67,23 @@ class DomainNetworks(nn.Module):
         return torch.promote_types(self.normalize.scale.dtype, torch.float32)
 
     @property
-    def at_extreme(self) -> bool:
-        """Whether an epsilon of 0 or inf has turned the method into consensus or agnostic training."""
-        return isinstance(self.method, Constrained) and (self.tasks is None or self.central is None)
+    def distance(self) -> Distance | None:
+        """What is measured between the task networks' outputs and the central network's, if anything is."""
+        return None
 
     @property
-    def method_acts(self) -> bool:
-        """Whether the method decides the steps: not in a warm start, and not at an extreme."""
-        return not (self.pooled or self.at_extreme)
+    def selection_metric(self) -> Metric:
+        """The metric that selects the best epoch."""
+        return self.chosen_metrics[0]
+
+    def reported_metrics(self) -> list[Metric]:
+        """The target's usual metrics, and the chosen ones."""
+        return list({metric.name: metric for metric in (*self.target.reported(), *self.chosen_metrics)}.values())
 
     @property
-    def constrains_outputs(self) -> bool:
-        """Whether there is a distance between the task networks' outputs and the central network's."""
-        return self.method.distance is not None and self.method_acts
+    def has_centre(self) -> bool:
+        """Whether there is a trained central network, which can serve a domain that the model has never seen."""
+        return self.central is not None and bool(self.central_trained)
 
     @property
     def one_pass(self) -> bool:
@@ -180,26 +93,16 @@ class DomainNetworks(nn.Module):
     @property
     def shared_is_fixed(self) -> bool:
         """Whether some domains have no training samples. What they share with the others must then stay as it is."""
-        return self.tasks is not None and 0 in self.spec["counts"]
+        return self.tasks is not None and 0 in self.spec.counts
 
     @property
     def predicts_one_number(self) -> bool:
         """Whether this is the plain regression for which there are intervals."""
-        return isinstance(self.target, Numbers) and self.target.num_outputs == 1
+        return self.target.one_number
 
     def bounds(self) -> Bounds | None:
         """What turns predictions into 90% intervals, if the model has been calibrated."""
-        return None if self.intervals is None else Bounds(self.intervals, self.spec["domains"], self.spec["counts"])
-
-    @property
-    def epsilon(self) -> np.ndarray:
-        """A constrained method's bound for each domain."""
-        return cast(Constrained, self.method).epsilon
-
-    def networks(self) -> list[nn.Module]:
-        """The parts that each get one of the optimizer's parameter groups."""
-        groups = [] if self.tasks is None else self.tasks.groups()
-        return [network for network in (*groups, self.central, self.method_weights) if network is not None]
+        return None if self.intervals is None else Bounds(self.intervals, self.spec.domains, self.spec.counts)
 
     def fixed_networks(self) -> list[nn.Module]:
         """What must not train, because domains without training samples depend on it."""
@@ -217,24 +120,26 @@ class DomainNetworks(nn.Module):
 
     def logged_domains(self) -> list[str]:
         """The domains that get tags of their own. With adapters there may be thousands, and then none do."""
-        return [] if self.one_pass and len(self.spec["domains"]) > MOST_LOGGED_DOMAINS else self.spec["domains"]
+        return [] if self.one_pass and len(self.spec.domains) > MOST_LOGGED_DOMAINS else self.spec.domains
 
     def as_inputs(self, inputs: Any) -> Any:
         """Inputs in the networks' precision. Integers are left alone if the network takes them."""
         if self.tokenizer and not isinstance(inputs, Mapping):
             return inputs  # strings
-        raw, dtype = self.spec.get("raw_inputs") or self.tokenizer, self.normalize.scale.dtype
-        return map_inputs(lambda x: x if raw and not x.is_floating_point() else x.to(dtype), inputs)
+        raw, dtype = self.spec.raw_inputs or self.tokenizer, self.normalize.scale.dtype
+        return map_inputs(
+            lambda x: x.to(dtype) if isinstance(x, Tensor) and (x.is_floating_point() or not raw) else x, inputs
+        )
 
     def preprocessing(self) -> list[nn.Module]:
         """What lies between the data's inputs and the networks."""
-        first = Tokenize(self.tokenizer, self.normalize, len(self.spec["text"])) if self.tokenizer else self.normalize
-        return [] if self.spec.get("raw_inputs") else [first, *([self.backbone] if self.backbone else [])]
+        first = Tokenize(self.tokenizer, self.normalize, len(self.spec.text)) if self.tokenizer else self.normalize
+        return [] if self.spec.raw_inputs else [first, *([self.backbone] if self.backbone else [])]
 
     def bare_network(self, domain: str | None) -> nn.Module:
         """A domain's network, or the central one for None, with nothing before or after it."""
-        require(self.spec, "The model has no networks yet. Fit it, or load a checkpoint.")
-        names = self.spec["domains"]
+        require(self.spec, _NO_NETWORKS)
+        names = self.spec.domains
         if domain is not None and domain not in names:
             raise UsageError(f"There is no domain {domain!r}. The model has {names[:20]}.")
         if domain is not None and self.tasks is not None and self.separated:
@@ -251,25 +156,47 @@ class DomainNetworks(nn.Module):
         """
         layers = [self.bare_network(domain)]
         if domain is not None and type(self.target).restrict is not Target.restrict:
-            layers.append(_Restricted(self.target, self.spec["domains"].index(domain)))
+            layers.append(_Restricted(self.target, self.spec.domains.index(domain)))
         return nn.Sequential(*self.preprocessing(), *layers, self.rescale)
 
-    def forward(self, inputs: Any, domain: str | None) -> Tensor:
-        """Apply `network_for(domain)`."""
-        return self.network_for(domain)(self.as_inputs(inputs))
+    def forward(self, inputs: Any, domain: Domains) -> Tensor:
+        """Logits or values from a domain's network, given one name, or a name or an index for each row.
+
+        None stands for the central network, and so does the index -1.
+        """
+        given: Any = domain.tolist() if isinstance(domain, Tensor | np.ndarray | np.generic) else domain
+        if isinstance(given, str | int | None):
+            place = self._places([given])[0]
+            return self.network_for(None if place < 0 else self.spec.domains[place])(self.as_inputs(inputs))
+        places = torch.tensor(self._places(given), dtype=torch.int64, device=self.separated.device)
+        rows = len(next(iter(inputs.values())) if isinstance(inputs, Mapping) else inputs)
+        require(rows == len(places), f"There are {rows} rows and {len(places)} domains. Give one, or one for each row.")
+        return self.predict_rows(inputs, places)
+
+    def _places(self, domains: Iterable[Any]) -> list[int]:
+        require(self.spec, _NO_NETWORKS)
+        names = self.spec.domains
+        places: dict[Any, int] = {name: t for t, name in enumerate(names)} | {None: -1, -1: -1}
+        places |= {int(name) if self.spec.get("numbered") else t: t for t, name in enumerate(names)}
+        try:
+            return [places[domain] for domain in domains]
+        except (KeyError, TypeError) as error:
+            raise UsageError(f"There is no domain {error}. The model has {names[:20]}.") from None
 
     def predict_rows(self, inputs: Any, domains: Tensor) -> Tensor:
         """Predictions for rows of any domains in any order, given each one's index, or -1 for the central network."""
-        inputs, predictions = self.as_inputs(inputs), self.tensor(0).new_zeros(len(domains), self.target.num_outputs)
-        predictions = self.rescale(predictions)
-        if (unknown := domains < 0).any():
-            predictions[unknown] = self(map_inputs(lambda x: x[unknown], inputs), None)
-        if len(rows := domains.argsort(stable=True)[int(unknown.sum()) :]):
-            self.pooled, sizes = not self.separated, domains[rows].bincount(minlength=len(self.spec["domains"]))
-            inputs = nn.Sequential(*self.preprocessing())(map_inputs(lambda x: x[rows], inputs))
-            step = Step(self, inputs, predictions, domains[rows], sizes.tolist(), predictions)  # no targets or weights
-            predictions[rows] = self.rescale(step.outputs)
-        return predictions
+        self.pooled, inputs, order = not self.separated, self.as_inputs(inputs), domains.argsort(stable=True)
+        unknown, known = order.tensor_split([int((domains < 0).sum())])
+        parts = []
+        if len(unknown):
+            parts.append(self.network_for(None)(map_inputs(lambda x: x[unknown], inputs)))
+        if len(known):
+            own = nn.Sequential(*self.preprocessing())(map_inputs(lambda x: x[known], inputs))
+            sizes = domains[known].bincount(minlength=len(self.spec.domains)).tolist()
+            tasks = None if self.pooled else self.tasks
+            outputs = self.bare_network(None)(own) if tasks is None else tasks(own, domains[known], sizes)
+            parts.append(self.rescale(self.target.restrict(outputs.to(self.loss_dtype), domains[known])))
+        return torch.cat(parts)[order.argsort()] if parts else self.tensor(0).new_empty(0, self.target.num_outputs)
 
 
 class _Restricted(nn.Module):

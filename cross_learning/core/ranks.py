@@ -16,6 +16,11 @@ def work_together(ranks: int) -> None:
     _several = ranks > 1
 
 
+def are_several() -> bool:
+    """Whether other ranks share the run."""
+    return _several
+
+
 def sum_over_ranks(tensor: Tensor) -> Tensor:
     """The sum of every rank's tensor."""
     if _several:
@@ -32,6 +37,6 @@ def of_all_ranks(value: Any) -> list[Any]:
 
 
 def rows_of_all_ranks(parts: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:
-    """Join every rank's batches of per-row values. A rank has no batch only if none has."""
-    parts = [part for own in of_all_ranks(parts) for part in own] if parts else []
+    """Join every rank's batches of per-row values."""
+    parts = [part for own in of_all_ranks(parts) for part in own]
     return {name: torch.cat([part[name] for part in parts]) for name in (parts[0] if parts else ())}

@@ -83,15 +83,20 @@ def score_of(metric: Metric, predictions: Tensor, targets: Tensor) -> float:
     return float(metric.from_sums(sums | {"count": np.array([len(targets)])}))
 
 
-def summarize(metric: Metric, totals: Sums, rows: Rows, names: Sequence[str]) -> dict[str, float]:
-    """A metric over all samples, as a mean over domains, in the worst, and in each that is named."""
+def merit(metric: Metric, tag: str, predictions: Tensor, targets: Tensor, domains: Tensor, strata: int) -> float:
+    """The score that a tag names, with its sign turned so that higher is better."""
+    values, count = {"predictions": predictions, "targets": targets, "domains": domains}, int(domains.max()) + 1
     if isinstance(metric, SummedMetric):
-        each, overall = scores_of_sums(metric, totals)
+        tally = Tally(terms := metric.terms(predictions, targets), count, strata, domains.device)
+        tally.add(terms | values, torch.ones_like(domains))
+        each, overall = scores_of_sums(metric, tally.totals())
     else:
-        each, overall = scores_of_rows(metric, rows, len(totals["count"]))
-    scores = {metric.name: overall} | {
-        f"{metric.name}_{how}": over_domains(metric, each, how) for how in ("mean", "worst")
-    }
-    return {name: float(value) for name, value in scores.items() if not np.isnan(value)} | tagged(
-        metric.name, names, each
-    )
+        each, overall = scores_of_rows(metric, {name: own.cpu().numpy() for name, own in values.items()}, count)
+    return summarize(metric, each, overall, []).get(tag, math.nan) * (1 if metric.higher_is_better else -1)
+
+
+def summarize(metric: Metric, each: np.ndarray, overall: np.ndarray, names: Sequence[str]) -> dict[str, float]:
+    """A metric by tag: over all samples, as a mean over domains, in the worst, and in each that is named."""
+    scores = {f"{metric.name}_{how}": over_domains(metric, each, how) for how in ("mean", "worst")}
+    defined = {tag: float(value) for tag, value in ({metric.name: overall} | scores).items() if not np.isnan(value)}
+    return defined | tagged(metric.name, names, each)

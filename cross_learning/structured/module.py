@@ -25,8 +25,8 @@ from cross_learning.structured.ranking import Decoder, Tasks
 from cross_learning.structured.sparse import SparseMatrix
 from cross_learning.structured.top_n import TopNRanker
 from cross_learning.training.checkpoints import StoredModule
-from cross_learning.training.evaluation import Batch
-from cross_learning.training.leaks import refuse_seen
+from cross_learning.training.feeds import Batch
+from cross_learning.training.fingerprints import refuse_seen
 
 Kernel = Literal["linear", "gaussian"]
 Objective = Literal["pairwise", "top_n"]

@@ -13,7 +13,7 @@ from cross_learning.core.metrics import Metric, SummedMetric
 from cross_learning.core.scores import Rows
 from cross_learning.files import replacing
 from cross_learning.sweep.store import DAMAGE, Store
-from cross_learning.training.evaluation import Batch
+from cross_learning.training.feeds import Batch
 
 _FILE = "baselines.npz"
 _MOST_CATEGORIES = 255  # that scikit-learn's trees take

@@ -24,7 +24,8 @@ from cross_learning.sweep.warm_starts import WarmStart, shared_file
 from cross_learning.training.callbacks import RunCheckpoints, save_checkpoint
 from cross_learning.training.checkpoints import load
 from cross_learning.training.dashboard import naming_events
-from cross_learning.training.evaluation import Batch, Scoreboard
+from cross_learning.training.evaluation import Scoreboard
+from cross_learning.training.feeds import Batch
 
 Result = dict[str, Any]
 

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from filelock import FileLock
 
+from cross_learning import migrate
 from cross_learning.core.scores import Rows
 from cross_learning.errors import UsageError, require
 from cross_learning.files import replacing, write_json, write_text
@@ -60,7 +61,7 @@ class Store:
         file = self.folder / "sweep.json"
         require(file.is_file(), f"{self.folder} holds no sweep. Check --output.")
         try:
-            stored = json.loads(file.read_bytes())
+            stored = migrate.options(json.loads(file.read_bytes()))
             if known := stored["format"] <= FORMAT:
                 self.plan, self.settings, self.data = Plan(**stored["plan"]), stored["settings"], stored["data"]
                 self.format = stored["format"]

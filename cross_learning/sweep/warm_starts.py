@@ -14,7 +14,7 @@ from typing import Any
 from lightning.pytorch import Callback, Trainer
 
 from cross_learning.core.factories import arguments_of, import_path, instantiate, resolve
-from cross_learning.core.methods.base import Epoch
+from cross_learning.core.step import Epoch
 from cross_learning.errors import UsageError
 from cross_learning.sweep.plan import METHODS, Candidate, Trial, describe_trial
 from cross_learning.sweep.store import Store

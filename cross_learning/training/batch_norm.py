@@ -1,12 +1,11 @@
 """What dividing a batch among domains and ranks does to BatchNorm."""
 
-from typing import Any
-
+from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from cross_learning.core.task_networks.copies import Copies
+from cross_learning.core.model import DomainNetworks
 from cross_learning.errors import require
 from cross_learning.training.lightning_internals import syncs_batch_norm
 
@@ -17,9 +16,9 @@ def _layers(network: nn.Module | None) -> list[nn.Module]:
     return [] if network is None else [layer for layer in network.modules() if isinstance(layer, _BatchNorm)]
 
 
-def check_conversion(model: Any) -> None:
+def check_conversion(model: nn.Module, trainer: Trainer) -> None:
     """Refuse sync_batchnorm for layers that do more than normalise, since torch's converter drops the rest."""
-    for layer in _layers(model) if syncs_batch_norm(model.trainer) else ():
+    for layer in _layers(model) if syncs_batch_norm(trainer) else ():
         require(
             type(layer).forward in (_BatchNorm.forward, nn.SyncBatchNorm.forward),
             f"`sync_batchnorm` would replace {type(layer).__name__} and drop its activation. Leave it out, and raise "
@@ -27,10 +26,13 @@ def check_conversion(model: Any) -> None:
         )
 
 
-def warn_of_few_rows(model: Any, steps: int) -> None:
+def warn_of_few_rows(model: DomainNetworks, trainer: Trainer) -> None:
     """Warn if a BatchNorm layer that trains sees too few rows in a step for its statistics."""
-    counts, ranks = [count for count in model.spec["counts"] if count], model.trainer.world_size
-    by_domain = isinstance(model.tasks, Copies) and _layers(model.tasks)
+    counts, ranks = [count for count in model.spec.counts if count], trainer.world_size
+    steps, by_domain = (
+        trainer.num_training_batches,
+        model.tasks is not None and model.tasks.whole_copies and _layers(model.tasks),
+    )
     layers = [layer for layer in by_domain or _layers(model) if layer.training]
     divided = any(not isinstance(layer, nn.SyncBatchNorm) for layer in layers) and ranks > 1
     rows = round((min(counts) if by_domain else sum(counts)) / steps / (ranks if divided else 1))

@@ -85,7 +85,7 @@ class RunCheckpoints(Checkpoint):
         if trainer.strategy.broadcast(kept):
             self.best_score, self.best_model_path = self._stored["best_score"], str(self.folder / "best.ckpt")
         self._saved_at = time.monotonic()
-        self._was_good = not isinstance(pl_module, DomainModule) or pl_module.health.good
+        self._was_good = not isinstance(pl_module, DomainModule) or pl_module.collapse.good
 
     def _install_handlers(self) -> None:
         if threading.current_thread() is threading.main_thread():
@@ -159,7 +159,7 @@ class RunCheckpoints(Checkpoint):
         good = True
         if isinstance(pl_module, DomainModule):
             pl_module.check_finite()
-            good = pl_module.health.good
+            good = pl_module.collapse.good
         if trainer.is_global_zero and self._was_good and not good and last.exists():
             with last.open("rb") as source, replacing(last_good, shared=False) as copy:
                 shutil.copyfileobj(source, copy)

@@ -12,12 +12,13 @@ from typing import Any
 import torch
 from lightning.pytorch import LightningModule
 
+from cross_learning import migrate
 from cross_learning.core.factories import UNSTORED, arguments_of, import_path, resolve, to_builtins
 from cross_learning.errors import UsageError, require
 from cross_learning.files import replacing
 
 KEY = "cross_learning"
-FORMAT = 1
+FORMAT = 2
 ESTIMATOR = "estimator"
 """Where a saved estimator keeps its own state, within our entry."""
 METHOD_WEIGHTS = "method_weights."
@@ -55,7 +56,7 @@ def read_checkpoint(path: str | Path, lazily: bool = False) -> dict[str, Any]:
     except Exception as error:  # torch reports damage with half a dozen error types
         raise UsageError(f"{path} is truncated or is not a checkpoint. Copy it again or use another.") from error
     header(checkpoint, path)
-    return checkpoint
+    return migrate.checkpoint(checkpoint)
 
 
 def write_checkpoint(checkpoint: dict[str, Any], path: Path, shared: bool = True) -> None:
@@ -78,7 +79,9 @@ class StoredModule(LightningModule):
     def __init__(self) -> None:
         super().__init__()
         with warnings.catch_warnings(action="ignore"):  # about a built network among them, which is not stored
-            self.save_hyperparameters(logger=False, ignore="parts")  # finds the arguments of the subclasses too
+            self.save_hyperparameters(
+                logger=False, ignore=["parts", "optimization"]
+            )  # finds the arguments of the subclasses too
         self.hparams.update({name: to_builtins(value) for name, value in self.hparams.items()})
 
     def __init_subclass__(cls) -> None:
@@ -135,7 +138,7 @@ def without_optimizer(checkpoint: dict[str, Any]) -> dict[str, Any]:
 def with_weights_of(model: Any, checkpoint: dict[str, Any]) -> dict[str, Any]:
     """A checkpoint with the domains and the weights of a model that grew from it. It cannot be resumed."""
     entry = checkpoint[KEY] | {
-        "spec": model.spec,
+        "spec": dict(model.spec),
         "trained_on": model.seen.trained_on,
         "running": None,
         "finished": True,
@@ -151,7 +154,7 @@ def load(path: str | Path, **options: Any) -> Any:
 
 def module_of(checkpoint: dict[str, Any], **options: Any) -> Any:
     """`load`, for a checkpoint that has been read."""
-    checkpoint = checkpoint | {"state_dict": copy.copy(checkpoint["state_dict"])}  # restoring adds to it
+    checkpoint = migrate.checkpoint(checkpoint | {"state_dict": copy.copy(checkpoint["state_dict"])})  # restoring adds
     name = checkpoint[KEY]["model_class"]
     require(name != UNSTORED, "The checkpoint's class has no import path. Call its load_from_checkpoint.")
     kind = resolve(name, "model class", {})

@@ -35,11 +35,13 @@ def publish(module: LightningModule, scores: dict[str, float], metric: str, epoc
         logger.log_metrics(scores, step=module.current_epoch if epoch is None else epoch)
 
 
-def publish_path(trainer: Trainer, points: Sequence[Mapping[str, float]]) -> None:
-    """Log a path, such as over epsilon, with a step for each point."""
+def publish_curves(trainer: Trainer, curves: Mapping[str, Sequence[float]]) -> None:
+    """Log lists of values, such as a path over epsilon, with a step for each place."""
     for logger in trainer.loggers:
-        for step, point in enumerate(points):
-            logger.log_metrics({f"path/{name}": value for name, value in point.items() if math.isfinite(value)}, step)
+        for step, point in enumerate(zip(*curves.values(), strict=False)):
+            logger.log_metrics(
+                {tag: value for tag, value in zip(curves, point, strict=True) if math.isfinite(value)}, step
+            )
 
 
 def forget_validation(trainer: Trainer) -> None:

@@ -1,13 +1,57 @@
 """The little that several ranks need beyond Lightning's DDP."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import torch
 import torch.distributed as dist
+from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
+from torch.utils.data import DistributedSampler
 
+from cross_learning.core import ranks
 from cross_learning.core.task_networks.base import trainable
+from cross_learning.errors import require
+
+
+def check_ranks_agree(own: Mapping[str, Any]) -> None:
+    """Refuse, on every rank, a job whose ranks describe their data differently."""
+    first, *others = ranks.of_all_ranks(own)
+    for rank, other in enumerate(others, 1):
+        for name in first.keys() | other.keys():
+            require(
+                first.get(name) == other.get(name),
+                f"The ranks differ in their {name}: rank 0 has {str(first.get(name))[:200]}, and rank {rank} has "
+                f"{str(other.get(name))[:200]}. Give every rank the same data; DDP divides it among them.",
+            )
+
+
+def _padded_sampler(loader: Any) -> tuple[Any, int]:
+    """A loader's sampler, if that repeats a sample on this rank to even out the ranks, and the samples without it."""
+    sampler = getattr(getattr(loader, "batch_sampler", None) or loader, "sampler", None)
+    if sampler is None or type(sampler) not in (DistributedSampler, DistributedSamplerWrapper):
+        return None, 0
+    real = len(range(sampler.rank, len(sampler.dataset), sampler.num_replicas))
+    return sampler if real < sampler.num_samples else None, real
+
+
+def unpad(loader: Any) -> Any:
+    """Take the repeated sample out of a loader, unless that would leave it with fewer batches than other ranks'."""
+    sampler, real = _padded_sampler(loader)
+    if sampler is not None:
+        batches, padded = len(loader), (sampler.num_samples, sampler.total_size)
+        sampler.num_samples, sampler.total_size = real, len(sampler.dataset)
+        if len(loader) < batches:
+            sampler.num_samples, sampler.total_size = padded
+    return loader
+
+
+def is_padding(loader: Any, index: int) -> bool:
+    """After `unpad`: whether a batch holds nothing but the repeated sample."""
+    if not ranks.are_several() or _padded_sampler(loader)[0] is None:
+        return False
+    return (index + 1) % len(loader) == 0 and not getattr(loader.batch_sampler, "drop_last", False)
 
 
 def share_from_first(tensors: Iterable[Tensor], trainer: Trainer) -> None:

@@ -15,13 +15,15 @@ import torch
 from lightning.pytorch import Trainer
 from torch import Tensor, nn
 
+from cross_learning.core.assembly import Assembly
 from cross_learning.core.factories import resolve
+from cross_learning.core.methods.base import Method
 from cross_learning.core.methods.parametric import Parametric
 from cross_learning.core.model import DomainNetworks
+from cross_learning.core.spec import DataSpec
 from cross_learning.core.task_networks import TASK_NETWORKS
 from cross_learning.core.task_networks.base import trainable
 from cross_learning.core.task_networks.copies import Copies
-from cross_learning.core.task_networks.stacked import Stacked
 from cross_learning.errors import UsageError
 from cross_learning.memory import free_memory, release_unused_memory
 from cross_learning.training.optimization import Optimization
@@ -58,7 +60,7 @@ def _optimizer_states(optimization: Optimization, trainer: Trainer) -> float:
     (weight := network[0]).grad = torch.ones(64, 64)
     # An optimizer that cannot take this step may still train the real networks, or will say why not when it gets them.
     with contextlib.suppress(Exception), torch.random.fork_rng(devices=[]):
-        optimizer = copy.copy(optimization).make_optimizer([network], trainer, None)
+        optimizer = copy.copy(optimization).make_optimizer([network], trainer, 1e-3)
         optimizer.step()
         return round(_numbers(x for x in optimizer.state[weight].values() if isinstance(x, Tensor)) / 64**2, 1)
     return 0
@@ -90,56 +92,54 @@ def _bytes(tensors: Iterable[Tensor]) -> int:
     return sum(tensor.nbytes for tensor in tensors)
 
 
-def of_built(model: DomainNetworks) -> Footprint:
+def of_built(model: DomainNetworks, method: Method) -> Footprint:
     """The footprint of networks that exist. One that never gets a gradient costs only its weights."""
     idle, projected = model.fixed_networks(), 0
     if isinstance(model.tasks, Copies):
-        idle = [*idle, *itertools.compress(model.tasks.networks, (not count for count in model.spec["counts"]))]
-    if isinstance(model.method, Parametric) and model.tasks is not None and model.central is not None:
+        idle = [*idle, *itertools.compress(model.tasks.networks, (not count for count in model.spec.counts))]
+    if isinstance(method, Parametric) and model.tasks is not None and model.central is not None:
         idle, projected = [*idle, model.central], _numbers(trainable(model.tasks))
     trained = set(trainable(model)).difference(*map(trainable, idle))
     return Footprint(_numbers(_tensors(model)), _numbers(trained), projected)
 
 
-def check_built(model: DomainNetworks, plan: Plan) -> None:
+def check_built(model: DomainNetworks, method: Method, plan: Plan) -> None:
     """Refuse networks that exist, if training them cannot fit."""
     there = [x for x in _tensors(model) if x.device == plan.device]
     there += [x.grad for x in there if x.is_leaf and x.grad is not None]
-    _check_training(model, of_built(model), plan, _bytes(there), copies=isinstance(model.tasks, Copies | Stacked))
+    remedies = _remedies(method, model.backbone, copies=model.tasks is not None and model.tasks.whole_copies)
+    _check_training(of_built(model, method), plan, _bytes(there), remedies)
 
 
-def check_copies(model: DomainNetworks, network: nn.Module, option: Any, plan: Plan | None) -> None:
+def check_copies(made: Assembly, spec: DataSpec, method: Method, option: Any, plan: Plan | None) -> None:
     """Refuse a copy of the network for each domain, before any is made. Without a plan, only their weights must fit."""
     built_in: Any = TASK_NETWORKS
-    kind = type(option) if isinstance(option, nn.Module) else resolve(option or "copies", "task_networks", built_in)
-    kind = getattr(kind, "func", kind)
-    if not (isinstance(kind, type) and issubclass(kind, Copies | Stacked)):
+    kind = option if isinstance(option, nn.Module) else resolve(option or "copies", "task_networks", built_in)
+    if not getattr(getattr(kind, "func", kind), "whole_copies", False):
         return
-    counts, central, each = model.spec["counts"], model.method.has_central, _numbers(trainable(network))
+    counts, central, each = spec.counts, method.has_central, _numbers(trainable(made.network))
+    remedies = _remedies(method, made.backbone, copies=True)
     if plan is not None:
-        projects = central and isinstance(model.method, Parametric)
+        projects = central and isinstance(method, Parametric)
         footprint = Footprint(
-            (len(counts) + central) * _numbers(_tensors(network)) + _numbers(_tensors(model.backbone)),
+            (len(counts) + central) * _numbers(_tensors(made.network)) + _numbers(_tensors(made.backbone)),
             (sum(map(bool, counts)) + (central and not projects and 0 not in counts)) * each,
             projects * len(counts) * each,
         )
-        there = _bytes(x for x in _tensors(network, model.backbone) if x.device == plan.device)
-        _check_training(model, footprint, plan, there, copies=True)
-    copies = len(counts) * _bytes(_tensors(network))  # they are made on the host, wherever they will train
+        there = _bytes(x for x in _tensors(made.network, made.backbone) if x.device == plan.device)
+        _check_training(footprint, plan, there, remedies)
+    copies = len(counts) * _bytes(_tensors(made.network))  # they are made on the host, wherever they will train
     if (room := _too_little_room(copies, 0, _HOST)) is not None:
-        raise _refusal(
-            f"{len(counts):,} copies of the network need {amount(copies)}", room, _HOST, _remedies(model, True)
-        )
+        raise _refusal(f"{len(counts):,} copies of the network need {amount(copies)}", room, _HOST, remedies)
 
 
-def _check_training(model: DomainNetworks, footprint: Footprint, plan: Plan, there: int, copies: bool) -> None:
+def _check_training(footprint: Footprint, plan: Plan, there: int, remedies: list[str]) -> None:
     weights, added = footprint.in_bytes(plan)
     added *= plan.ranks_on_device  # the other ranks' weights may be in memory already, and are not counted
     if (room := _too_little_room(weights + added, there, plan.device)) is None:
         return
-    remedies = _remedies(model, copies)
     if weights + plan.ranks_on_device * footprint.in_bytes(replace(plan, optimizer_states=0))[1] < room:
-        remedies.append("set `optimizer` sgd, which keeps no state")
+        remedies = [*remedies, "set `optimizer` sgd, which keeps no state"]
     ranks = f" of {plan.ranks_on_device} ranks" * (plan.ranks_on_device > 1)
     parts = f"{amount(weights)} for the networks, {amount(added)} for the gradients and optimizer{ranks}"
     raise _refusal(f"Training needs {amount(weights + added)} ({parts})", room, plan.device, remedies)
@@ -154,11 +154,11 @@ def _too_little_room(needed: int, there: int, device: torch.device) -> int | Non
     return room if room < needed else None
 
 
-def _remedies(model: DomainNetworks, copies: bool) -> list[str]:
-    suits = model.method.has_central and not isinstance(model.method, Parametric)
-    method = "" if suits else " and the functional method with a finite `epsilon`"
-    remedies = [f"share one network among the domains, by `task_networks` adapters{method}"] if copies else []
-    return remedies if model.backbone else [*remedies, "freeze a pretrained network as `backbone`"]
+def _remedies(method: Method, backbone: nn.Module | None, copies: bool) -> list[str]:
+    suits = method.has_central and not isinstance(method, Parametric)
+    other = "" if suits else " and the functional method with a finite `epsilon`"
+    remedies = [f"share one network among the domains, by `task_networks` adapters{other}"] if copies else []
+    return remedies if backbone else [*remedies, "freeze a pretrained network as `backbone`"]
 
 
 def _refusal(need: str, room: int, device: torch.device, remedies: list[str]) -> UsageError:
@@ -169,7 +169,7 @@ def _refusal(need: str, room: int, device: torch.device, remedies: list[str]) ->
 
 def describe(model: Any, trainer: Trainer) -> str:
     """The estimate as a line, unless it is too small to matter."""
-    needed = sum(of_built(model).in_bytes(Plan.of(trainer, model.optimization)))
+    needed = sum(of_built(model, model.method).in_bytes(Plan.of(trainer, model.optimization)))
     each = " on each rank" * (trainer.world_size > 1)
     line = f"Memory: {amount(needed)}{each} for the networks, gradients and optimizer, plus a step's activations."
     return line if needed >= _WORTH_SAYING else ""

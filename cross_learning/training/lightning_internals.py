@@ -1,15 +1,76 @@
 """Every use of Lightning's private state. Check these first when raising the bound on its version."""
 
+import copy
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import Trainer
+from lightning.pytorch.core.optimizer import _configure_optimizers
+from lightning.pytorch.tuner.lr_finder import _LRCallback
+from lightning.pytorch.utilities import CombinedLoader
+from torch.utils.data import DataLoader
 
 _COUNTERS = ("ready", "started", "processed", "completed")
 
 
-def trainer_of(module: LightningModule) -> Trainer | None:
-    """The module's trainer, where the public property would raise an error for none."""
-    return module._trainer
+def _loops(trainer: Trainer) -> dict[str, Any]:
+    """The loops of the trainer's present task, by stage."""
+    by_task: dict[str, dict[str, Any]] = {
+        "fit": {"train": trainer.fit_loop, "val": trainer.fit_loop.epoch_loop.val_loop},
+        "validate": {"val": trainer.validate_loop},
+        "test": {"test": trainer.test_loop},
+        "predict": {"predict": trainer.predict_loop},
+    }
+    return by_task[trainer.state.fn or "fit"]
+
+
+def given_loaders(trainer: Trainer) -> dict[str, Any]:
+    """What the user has given for each stage, which Lightning itself asks for only after the networks are built."""
+    sources = {stage: loop._data_source for stage, loop in _loops(trainer).items()}
+    if "train" in sources and not (trainer.limit_val_batches and sources["val"].is_defined()):
+        del sources["val"]
+    given = {stage: source.dataloader() for stage, source in sources.items()}
+    given = {stage: own.iterables if isinstance(own, CombinedLoader) else own for stage, own in given.items()}
+    return {
+        stage: own for stage, own in given.items() if stage != "val" or len(given) == 1 or own not in (None, [], {})
+    }
+
+
+def running_loaders(trainer: Trainer, stage: str) -> Mapping[Any, Any]:
+    """A stage's loaders as Lightning has prepared them, with this rank's samplers."""
+    if (loop := _loops(trainer)[stage])._combined_loader is None and loop._data_source.is_defined():
+        loop.setup_data()
+    return {} if loop._combined_loader is None else loop._combined_loader.iterables or {}
+
+
+def prepare_loaders_with(trainer: Trainer, change: Callable[[Any], Any]) -> None:
+    """Have each loader changed once it has this rank's sampler, and before its workers start."""
+    strategy: Any = trainer.strategy
+    strategy.process_dataloader = lambda loader: change(type(strategy).process_dataloader(strategy, loader))
+
+
+def apart(loader: Any) -> Iterable[Any]:
+    """A loader to go through without disturbing Lightning's pass, which with persistent workers shares its iterator."""
+    if isinstance(loader, DataLoader) and loader.persistent_workers:
+        (loader := copy.copy(loader))._iterator = None
+    return loader
+
+
+def to_device(trainer: Trainer, batch: Any, loader: int) -> Any:
+    """What Lightning's loops do to a batch before a step, with the user's hooks."""
+    batch = trainer.lightning_module._on_before_batch_transfer(trainer.precision_plugin.convert_input(batch), loader)
+    return trainer.strategy.batch_to_device(batch, dataloader_idx=loader)
+
+
+def optimizers_and_schedulers(configured: Any) -> tuple[list[Any], list[dict[str, Any]]]:
+    """Whatever form `configure_optimizers` has returned, with a dict for each scheduler."""
+    optimizers, schedulers, monitor = _configure_optimizers(configured)
+    return optimizers, [{"monitor": monitor} | (s if isinstance(s, dict) else {"scheduler": s}) for s in schedulers]
+
+
+def finds_lr(trainer: Trainer) -> bool:
+    """Whether the steps are those of the learning rate finder, which are meant to diverge and are then undone."""
+    return any(isinstance(callback, _LRCallback) for callback in trainer.callbacks)  # type: ignore[attr-defined]
 
 
 def forks_ranks(trainer: Trainer) -> bool:

@@ -1,64 +1,70 @@
 """The one training loop, for any method, task networks, target and metric."""
 
+import dataclasses
 import math
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, cast
 
 import numpy as np
 import torch
-from lightning.pytorch import Trainer
+from lightning.fabric.utilities.data import sized_len
+from lightning.pytorch import Callback
 from lightning.pytorch.utilities import rank_zero_warn
+from lightning.pytorch.utilities.seed import isolate_rng
+from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from cross_learning.core import ranks
 from cross_learning.core.factories import Factory
-from cross_learning.core.methods.base import Method
+from cross_learning.core.methods.base import DEFAULT_LR
 from cross_learning.core.methods.constrained import Constrained
-from cross_learning.core.metrics import Metric, SummedMetric
-from cross_learning.core.model import DomainNetworks
+from cross_learning.core.metrics import SummedMetric
+from cross_learning.core.networks.pretrained import is_pretrained
 from cross_learning.core.networks.table import TableNetwork
-from cross_learning.core.task_networks.base import TaskNetworks, trainable
+from cross_learning.core.step import Step
+from cross_learning.core.task_networks.base import trainable
 from cross_learning.errors import TrainingError, require
-from cross_learning.training import (
-    batch_norm,
-    calibration,
-    dashboard,
-    distributed,
-    footprint,
-    held_out,
-    inheriting,
-    launchers,
-    restoring,
-)
-from cross_learning.training.checkpoints import KEY, StoredModule, keep_method_state
-from cross_learning.training.evaluation import Batch, Scoreboard, epoch_over, step_of
-from cross_learning.training.health import Health
-from cross_learning.training.leaks import SeenSamples
-from cross_learning.training.lightning_internals import trainer_of
+from cross_learning.training import batch_norm, dashboard, distributed, launchers, new_domains, warm_start
+from cross_learning.training.calibration import intervals_of
+from cross_learning.training.checkpoints import KEY
+from cross_learning.training.evaluation import Scoreboard, epoch_over
+from cross_learning.training.feeds import Feed, feed_of
+from cross_learning.training.lightning_internals import finds_lr, place_loop
+from cross_learning.training.loaders import LoaderFeed
+from cross_learning.training.model import TrainableModel
 from cross_learning.training.optimization import Optimization
 
-_DEFAULT_LR = 1e-3
 _STILL_POOLED = "Training stopped within the warm start, so this is consensus. Train on, or lower `warm_start`."
+_POOLED_WON = (
+    "Sharing everything won: the best validation score lies within the warm start, so the best checkpoint has one "
+    "network for all domains. The last one has a network for each."
+)
+# Lightning refuses these options of the Trainer under manual optimization. Each has its defaults and our equivalent.
+TRAINER_OPTIONS = {"gradient_clip_val": ((None, 0), "clip"), "accumulate_grad_batches": ((1,), "accumulate")}
 
 
-class DomainModule(DomainNetworks, StoredModule):
+class DomainModule(TrainableModel):
     """Manual optimization of all networks by one optimizer.
 
     Args:
         optimizer: adamw, adam, sgd, momentum, an import path, or a mapping with class_path and init_args.
         lr: Learning rate.
-        weight_decay: The optimizer's weight decay.
-        scheduler: cosine, constant, or a torch scheduler named like the optimizer. It steps once per epoch.
+        weight_decay: By default 0.05 for an optimizer that is given by name, and otherwise the optimizer's own.
+        scheduler: cosine, constant, or a torch scheduler named like the optimizer. OneCycleLR and CyclicLR step
+            after every batch, and the others once per epoch. ReduceLROnPlateau watches val/loss, or in mode max
+            the `metric`.
         clip: Limit on each network's gradient norm.
         accumulate: Batches per optimizer step.
-        weighting: Whether every domain or every sample counts alike in the loss.
+        weighting: Whether every domain (by default) or every sample counts alike in the loss.
         collapse_patience: Stop after this many epochs back at the majority rate. 0 never stops.
         compile: Run the networks through torch.compile.
         class_weights: balanced, or a weight for each class by name (1 for those left out).
         metric: The validation score that selects the best checkpoint and a sweep's runs: a name such as auroc or mae,
-            or the import path of a Metric. Add _mean or _worst to take it over the domains. By default accuracy_mean,
-            rmse_mean in regression, and log_loss_mean for label sets.
+            the import path of a Metric, or an object of torchmetrics. Add _mean or _worst to take it over the domains.
+            By default accuracy_mean, rmse_mean in regression, log_loss_mean for label sets and dice_mean for masks.
+            Of a list or a dict, all are logged and the first selects.
         network: small_cnn, table, mlp, linear, alexnet, timm/NAME, torchvision/NAME, hf/NAME, an import path, a
             mapping with class_path and init_args, a function of (input_shape, num_outputs), or an nn.Module. By
             default small_cnn for images and mlp for the rest.
@@ -68,269 +74,147 @@ class DomainModule(DomainNetworks, StoredModule):
             a few numbers per domain), or an import path. By default copies, which are stacked where that is faster.
         target: classes, domain_classes (each domain predicts only the classes that it has), numbers, label_sets, or
             the import path of a Target. By default it follows from the data.
-        loss: In place of the target's own: the import path of a function of (outputs, targets) with a value per row,
-            or of one of torch's losses.
+        loss: In place of the target's own: a function of (outputs, targets) with one value, or one for each row or
+            element; one of torch's losses; or the import path of either.
+        classes: For plain loaders, the classes' names or their number. By default as many as the network has outputs.
+        ignore_index: For plain loaders, the target that marks an element as unknown, beside -100 and NaN.
     """
-
-    default_method: type[Method] = Method
 
     def __init__(
         self,
         optimizer: Factory = "adamw",
-        lr: float = _DEFAULT_LR,
-        weight_decay: float = 0.05,
+        lr: float = DEFAULT_LR,
+        weight_decay: float | None = None,
         scheduler: Factory = "cosine",
         clip: float | None = None,
         accumulate: int = 1,
-        weighting: Literal["domain", "sample"] = "domain",
+        weighting: Literal["domain", "sample"] | None = None,
         collapse_patience: int = 4,
         compile: bool = False,
         class_weights: Literal["balanced"] | dict[str, float] | None = None,
-        metric: Factory | None = None,
+        metric: Factory | list[Any] | None = None,
         network: Factory | None = None,
         backbone: str | None = None,
         start_from: str | Path | None = None,
         task_networks: Factory | None = None,
         target: Factory | None = None,
         loss: Factory | None = None,
+        classes: int | list[str] | None = None,
+        ignore_index: int | None = None,
     ) -> None:
-        parts = {"network": network, "backbone": backbone, "task_networks": task_networks, "target": target}
-        super().__init__(parts | {"loss": loss, "class_weights": class_weights, "metric": metric})
-        require(weighting in ("domain", "sample"), f"`weighting` is {weighting!r}. Give domain or sample.")
+        require(weighting in (None, "domain", "sample"), f"`weighting` is {weighting!r}. Give domain or sample.")
+        require(not (backbone and is_pretrained(network)), "`network` and `backbone` are both pretrained. Keep one.")
+        parts = {"network": network, "backbone": backbone, "task_networks": task_networks, "start_from": start_from}
+        parts |= {"target": target, "loss": loss, "class_weights": class_weights, "metric": metric}  # type: ignore[dict-item]
+        super().__init__(parts, Optimization(optimizer, lr, weight_decay, scheduler, clip, accumulate))
         self.automatic_optimization = False
-        self.method, self._start_from = self.default_method(), start_from
-        self.optimization = Optimization(optimizer, lr, weight_decay, scheduler, clip, accumulate)
         self.domain_scores: dict[str, float] = {}
         """The selecting metric in every domain at the last `test` or `validate`, also where the logs leave them out."""
         self.new_data = False
         """Set it to score data that shares no sample with the run's."""
-        self.history: list[dict[str, float]] = []
-        """What the method logged in each epoch, such as multipliers and distances."""
-        self.health, self.seen = Health(), SeenSamples()
+        self._feed: Feed | None = None
         self._boards: dict[str, Scoreboard] = {}
+        self._best, self._stepped_pooled, self._warm_start_is_over = warm_start.BestEpoch(), False, False
         self._interrupted_sums: dict[str, Any] | None = None
         self._final_distances: dict[str, float] = {}
-        self._training_plan: footprint.Plan | None = None
-        keep_method_state(self)
+        self._calibrated_at: tuple[int, int] | None = None
+        self._built_from_validation = False
 
-    # Building
+    # Algorithm 1: a primal step on every batch, and the method's dual step at an epoch's end
 
-    def build(self, spec: dict[str, Any]) -> None:
-        """Make the networks for a datamodule's `spec`, all from one initialisation. `Trainer` calls this for you."""
-        if self._start_from:
-            inheriting.inherit(self, inheriting.earlier_model(self._start_from, self._parts), spec)
-        else:
-            self.make_networks(spec, download=True)
-
-    def build_for(self, data: Any) -> None:
-        """`build`, with the data read as the model under `start_from` read its own."""
-        require(hasattr(type(data), "spec") or hasattr(data, "spec"), "This model needs a datamodule with a spec.")
-        if self._start_from and hasattr(data, "adopt"):
-            data.adopt((earlier := inheriting.earlier_model(self._start_from, self._parts)).spec, new_domains=True)
-            inheriting.inherit(self, earlier, data.spec)
-        else:
-            self.build(data.spec)
-
-    def check_trainer(self, trainer: Trainer) -> None:
-        """Refuse networks whose training its device cannot hold: now, or when they are built. `Trainer` calls this."""
-        self._training_plan = footprint.Plan.of(trainer, self.optimization)
-        if self.spec:
-            footprint.check_built(self, self._training_plan)
-            self._training_plan = None
-
-    def _make_tasks(self, network: nn.Module, example: Any) -> TaskNetworks:
-        option = self.method.task_networks or self._parts["task_networks"]
-        footprint.check_copies(self, network, option, self._training_plan)
-        return super()._make_tasks(network, example)
-
-    def take_weights(self, tasks_from: "DomainModule", central_from: "DomainModule") -> None:
-        """Copy other modules' weights. Domains that `tasks_from` lacks get the central network's."""
-        inheriting.take_weights(self, tasks_from, central_from)
-
-    def adapt(self, datamodule: Any, epochs: int = 30) -> list[str]:
-        """Add a datamodule's domains from all its samples, and return their names. The known domains do not change.
-
-        Of data with `hold_out`, those domains are added, from their training samples. `epochs` is for a method that
-        adapts by gradient steps.
-        """
-        return inheriting.adapt(self, held_out.to_adapt_to(datamodule), epochs)
-
-    def score_held_out(self, datamodule: Any, all_samples: bool = False) -> dict[str, float]:
-        """Score the domains under `hold_out`: by the central network, or after `adapt` by their own.
-
-        Their test samples are scored, which `adapt` never sees. Before it, `all_samples` may be.
-        """
-        return held_out.score(self, datamodule, all_samples)
-
-    def attach(self, data: Any, device: torch.device) -> None:
-        """Check that a datamodule suits these networks, and have it served as they expect. `Trainer` calls this."""
-        if data is not None:
-            restoring.attach(self, data, device)
-
-    def setup(self, stage: str) -> None:
-        launchers.check_world(self.trainer)
-        ranks.work_together(self.trainer.world_size)
-        self.seed = self.trainer.strategy.broadcast(self.seed)
-        if not self.spec:
-            if stage == "fit":
-                self.check_trainer(self.trainer)
-            self.build_for(self._data)
-        raw_numbers = "columns" in self.spec or "target_mean" in self.spec
-        require(
-            not (raw_numbers and self.trainer.precision in ("bf16-true", "16-true")),
-            f"{self.trainer.precision} would round features and targets before they are scaled. Use bf16-mixed.",
-        )
-        if stage == "fit":
-            batch_norm.check_conversion(self)
-            self.check_trainer(self.trainer)
-        self.attach(self._data, self.trainer.strategy.root_device)
-
-    def teardown(self, stage: str) -> None:
-        ranks.work_together(1)
-
-    # Training
-
-    def configure_optimizers(self) -> Optimizer:
-        return self.optimization.make_optimizer(self.networks(), self.trainer, self.method.lr)
-
-    def on_fit_start(self) -> None:
-        self.seen.start_training(self._data, inherited=bool(self._start_from))
-        self.train()
-        self.calibrated_at = None
-        self._fixed = self.fixed_networks()
-        for network in self._fixed:
-            network.eval()  # or BatchNorm's statistics would move
-        for network in self.networks() if self.hparams["compile"] else []:
-            with torch._dynamo.config.patch(wrap_top_frame=True):  # or torch 2.11 silently skips an nn.Sequential
-                network.compile(dynamic=True)
-
-    def on_train_start(self) -> None:
-        steps = self.trainer.num_training_batches
-        require(math.isfinite(steps), "The training loader has no length, and an epoch needs one. Give it __len__.")
-        batch_norm.warn_of_few_rows(self, int(steps))
-        self._counts = self.tensor(self.spec["counts"])
-        by_sample = (self.method.weighting or self.hparams["weighting"]) == "sample"
-        self._emphasis = self._counts / self._counts.mean() if by_sample else torch.ones_like(self._counts)
-        if self.position == (0, 0) and not self.central_trained and not self._start_from:
-            self._begin()
-        self._synchronize()
-        self.central_trained.logical_or_(torch.tensor(self.pooled))
-        if not self.at_extreme:
-            self.method.start()
-        distributed.spend_first_backward(self)
-        self._start_schedule(self.current_epoch)
-        self._start_training_scores(self._interrupted_sums if self.position[1] else None)
-        dashboard.lay_out(self, self.metric)
-
-    def _begin(self) -> None:
-        """Let the first weights depend on the data, where the network or the method asks for that."""
-        epoch, tasks = epoch_over(self, self._data), self.tasks
-        first = self.central if self.central is not None or tasks is None else tasks.network(0)
-        if isinstance(first, TableNetwork):
-            first.calibrate(epoch.collect("train", lambda step: {"inputs": step.inputs})["inputs"])
-            if tasks is not None:
-                tasks.start_from(first)
-        self.method.begin(epoch)
-        if self._pooled_epochs():
-            self.separated.fill_(False)
-
-    def training_step(self, batch: Batch, batch_idx: int) -> None:
-        steps, accumulate = int(self.trainer.num_training_batches), self.optimization.accumulate
-        self._seed_step(batch_idx)
-        # DDP averages the ranks' gradients, and each rank holds only its share of the rows.
-        weights = batch["weights"] * self._emphasis[batch["domains"]] * self.trainer.world_size
-        step = step_of(self, batch | {"weights": weights})
-        step.index, step.epoch_length, step.accumulate = batch_idx, steps, accumulate
-        if self.method_acts:
-            objective = self.method.objective(step)
-        else:
-            objective = step.total(step.loss) / (len(self._counts) if self.pooled else 1)
-        first = batch_idx - batch_idx % accumulate
-        group = min(accumulate, steps - first)
+    def training_step(self, batch: Any, batch_idx: int) -> Tensor:
+        step, last = self._training_step_of(batch, batch_idx), self._is_last_batch(batch_idx)
+        objective = step.total(step.loss) / len(self.spec.domains) if self.pooled else self.method.objective(step)
+        first = batch_idx - batch_idx % step.accumulate
+        group = min(step.accumulate, self.trainer.num_training_batches - first)
         unused = distributed.backward(self, objective / group)
-        self._boards["train"].add(step, batch["weights"] * self._counts[batch["domains"]])
-        if batch_idx + 1 < first + group:
-            return
-        distributed.drop_unused_gradients(self, unused)
+        self._boards["train"].add(step)
+        if last or batch_idx + 1 == first + group:
+            distributed.drop_unused_gradients(self, unused)
+            self._take_step(step)
+            if last:  # within the last step, since a checkpoint taken after that step would otherwise lose it
+                self._finish_epoch()
+        return objective.detach()
+
+    def _take_step(self, step: Step) -> None:
         for network in self._fixed:
             network.zero_grad()  # so that weight decay and momentum leave it alone
         optimizer = cast(Optimizer, self.optimizers())
         optimizer.step()
-        optimizer.zero_grad()
-        if self.method_acts:
+        self.zero_grad()
+        if not self.pooled:
             self.method.after_step(step)
             if self.central is not None:
                 self.central_trained |= self.one_pass or self.method.trains_central()
-        self.position = (self.current_epoch, batch_idx + 1)
-        if batch_idx + 1 == steps:
-            self._finish_epoch()
-
-    def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
-        if (limit := self.optimization.clip) is not None and self.tasks is not None:
-            self.tasks.clip(limit)
-        for network in (self.central, self.method_weights):
-            if limit is not None and network is not None:
-                nn.utils.clip_grad_norm_(network.parameters(), limit)
+        self.position, self._stepped_pooled = (self.current_epoch, step.index + 1), self.pooled
+        for on_plateau in (False, True):
+            self.optimization.step_schedules(self.trainer, "step", self.trainer.global_step, on_plateau)
 
     def _finish_epoch(self) -> None:
-        """This is part of the last step, since a checkpoint taken after that step would otherwise lose it."""
-        board = self._boards["train"]
-        last = self.current_epoch + 1 == self.optimization.epochs(self.trainer)
-        epoch = epoch_over(self, self._data, totals := board.totals(), last)
-        self._synchronize()
-        logged = {} if self.at_extreme else self.method.after_epoch(epoch) or {}
-        self.history.append({tag: float(value) for tag, value in logged.items()})  # a checkpoint holds builtins only
-        rate = float(self.trainer.optimizers[0].param_groups[0]["lr"])
-        dashboard.forget_validation(self.trainer)
-        dashboard.publish(
-            self,
-            board.scores("train", distances=False, brief=self.one_pass) | self.history[-1] | {"lr": rate},
-            self.metric,
-        )
-        self.health.record(self.target.skill(totals))
-        if 0 < self.hparams["collapse_patience"] <= self.health.fallen_for:
-            raise TrainingError(
-                f"Training collapsed: for {self.health.fallen_for} epochs it has done little better than always "
-                f"giving the commonest answer, after doing well. {self.method.remedy()}"
-            )
+        if not finds_lr(self.trainer):
+            board, last = self._boards["train"], self.current_epoch + 1 == self.optimization.epochs(self.trainer)
+            self.check_finite(*(totals := board.totals()).values())
+            self._synchronize()
+            logged = self.method.after_epoch(epoch_over(self, self.feed, totals, last)) or {}
+            self._log_epoch(board, logged)
+            self.collapse.record(self.target.skill(totals), self.hparams["collapse_patience"], self.method.remedy())
         self.position = (self.current_epoch + 1, 0)
         if self.method.finished:  # validate once more, so that the run ends with its final scores
             self.trainer.should_stop, self.trainer.check_val_every_n_epoch = True, 1
         self._start_training_scores()
-        if self.pooled and self.tasks is not None and self.position[0] >= self._pooled_epochs():
-            self.tasks.start_from(cast(nn.Module, self.central))
-            self.separated.fill_(True)
-            self.pooled = False
-            self._start_schedule(self.position[0])
-        else:
-            self.optimization.scheduler.step()
-
-    def on_train_end(self) -> None:
-        if self.trainer.should_stop and self.pooled and self.tasks is not None:  # such as by early stopping
-            rank_zero_warn(_STILL_POOLED)
-        calibration.refresh(self, self._data)
-        dashboard.publish_path(self.trainer, self.method.path())
-        if self.constrains_outputs and self.central_trained and self.logged_domains():
-            self._synchronize()
-            distances = epoch_over(self, self._data).exact()["distance"]
-            self._final_distances = self.by_domain("distance", distances)
-            dashboard.publish(self, self.by_domain("train/distance", distances), self.metric, self.current_epoch - 1)
-
-    def _seed_step(self, batch_idx: int) -> None:
-        """Make dropout a function of the step, so that a resumed run needs no saved generator."""
-        seed = hash((self.seed, self.current_epoch, batch_idx, self.global_rank)) % 2**63
-        torch.default_generator.manual_seed(seed)
-        if self.device.type != "cpu":
-            torch.get_device_module(self.device).manual_seed(seed)
+        self.optimization.step_schedules(self.trainer, "epoch", self.position[0], on_plateau=False)
+        self._end_warm_start_if_due()
 
     def _pooled_epochs(self) -> int:
         """How many epochs the central network trains alone on all domains, before the tasks start from it."""
-        if self.tasks is None or self.central is None or self._start_from:
+        if self.tasks is None or self.central is None or self._parts["start_from"]:
             return 0
         return int(self.method.warm_start * self.optimization.epochs(self.trainer))
 
+    def _end_warm_start_if_due(self) -> None:
+        """Early stopping within the warm start ends the warm start, and not the run."""
+        if not self.pooled or self.tasks is None or self.central is None or finds_lr(self.trainer):
+            return
+        if not self.position[1] and (self._warm_start_is_over or self.position[0] >= self._pooled_epochs()):
+            self.tasks.start_from(self.central)
+            self.separated.fill_(True)
+            self.pooled = self._warm_start_is_over = False
+            self._start_schedule(self.position[0])
+            warm_start.renew_patience(self.trainer)
+
+    # Around the steps
+
+    @property
+    def feed(self) -> Feed:
+        """The data of the trainer's present task."""
+        assert self._feed is not None
+        return self._feed
+
+    def _training_step_of(self, batch: Any, index: int) -> Step:
+        # Dropout is a function of the step, so that a resumed run needs no saved generator.
+        seed = hash((self.seed, self.current_epoch, index, self.global_rank)) % 2**63
+        torch.default_generator.manual_seed(seed)
+        if self.device.type != "cpu":
+            torch.get_device_module(self.device).manual_seed(seed)
+        step, length = self.feed.step(self, "train", batch, index), self.trainer.num_training_batches
+        # DDP averages the ranks' gradients, and each rank holds only its share of the rows.
+        step.weights = step.weights * self._emphasis[step.domains] * self.trainer.world_size
+        step.index, step.accumulate = index, self.optimization.accumulate
+        step.epoch_length = int(length) if math.isfinite(length) else 1
+        return step
+
+    def _is_last_batch(self, index: int) -> bool:
+        if math.isfinite(self.trainer.num_training_batches):
+            return index + 1 == self.trainer.num_training_batches
+        ended = ranks.of_all_ranks(self.trainer.is_last_batch)
+        require(
+            all(ended) == any(ended), "The ranks' loaders differ in length. Even them out, or set limit_train_batches."
+        )
+        return ended[0]
+
     def _start_schedule(self, epoch: int) -> None:
-        self.optimization.start_schedule(self.trainer, epoch, self.method.lr_factor() if self.method_acts else 1)
+        factor = 1 if self.pooled else self.method.lr_factor
+        self.optimization.start_schedule(self.trainer, epoch, self.options["lr"] * factor)
 
     def _synchronize(self) -> None:
         distributed.share_from_first(self.buffers(), self.trainer)
@@ -344,70 +228,178 @@ class DomainModule(DomainNetworks, StoredModule):
                 f"Training went to NaN or infinity in epoch {self.current_epoch}. {self.method.remedy()}"
             )
 
-    def remarks(self) -> list[str]:
-        """What a user should know about how the run ended."""
-        if self.health.fallen_for:
-            return [f"Warning: training ended little better than guessing, after doing well. {self.method.remedy()}"]
+    # Lightning's hooks for a fit
+
+    def configure_callbacks(self) -> list[Callback]:
+        for name, (defaults, own) in TRAINER_OPTIONS.items():  # this hook runs before Lightning's own refusal
+            given = self.trainer.state.fn == "fit" and getattr(self.trainer, name) not in defaults
+            require(not given, f"The Trainer's {name} cannot work under manual optimization. Give the model `{own}`.")
+        return []
+
+    def setup(self, stage: str) -> None:
+        trainer = self.trainer
+        launchers.check_world(trainer)
+        ranks.work_together(trainer.world_size)
+        self.seed, self._feed = trainer.strategy.broadcast(self.seed), feed_of(self._data) or LoaderFeed(trainer)
+        if stage == "fit":
+            self.check_trainer(trainer)
+        if (not self.spec and self.feed.describes(stage)) or (stage == "fit" and self._built_from_validation):
+            self.build_for(self.feed)
+            self._built_from_validation = stage == "validate" and not self.feed.rereads
+        require(
+            not (self.spec.in_real_units and trainer.precision in ("bf16-true", "16-true")),
+            f"{trainer.precision} would round features and targets before they are scaled. Use bf16-mixed.",
+        )
+        if stage == "fit":
+            batch_norm.check_conversion(self, trainer)
+            self.check_trainer(trainer)
+            self.optimization.intercept(self)
+        if self.spec:
+            self.feed.attach(self, trainer.strategy.root_device)
+
+    def teardown(self, stage: str) -> None:
+        self._feed = None
+        self.optimization.forget()
+        ranks.work_together(1)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_feed": None, "_boards": {}}
+
+    def configure_optimizers(self) -> OptimizerLRScheduler:
+        """Override it as in any LightningModule. Return one optimizer, with any schedulers."""
+        return self.optimization.make_optimizer(self.networks(), self.trainer, self.options["lr"])
+
+    def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
+        if (limit := self.optimization.clip) is not None and self.tasks is not None:
+            self.tasks.clip(limit)
+        for network in (self.central, self.method_weights):
+            if limit is not None and network is not None:
+                nn.utils.clip_grad_norm_(network.parameters(), limit)
+
+    def on_fit_start(self) -> None:
+        self.seen.start_training(self.feed.fingerprints(), inherited=bool(self._parts["start_from"]))
+        self.train()
+        for network in self.networks() if self.hparams["compile"] else []:
+            with torch._dynamo.config.patch(wrap_top_frame=True):  # or torch 2.11 silently skips an nn.Sequential
+                network.compile(dynamic=True)
+
+    def on_train_start(self) -> None:
+        self.feed.check_epochs(self, self.trainer)
+        self._calibrated_at, self._fixed = None, self.fixed_networks()
+        for network in self._fixed:
+            network.eval()  # or BatchNorm's statistics would move
+        counts = self.tensor(self.spec.counts)
+        self._emphasis = counts / counts.mean() if self.options["weighting"] == "sample" else torch.ones_like(counts)
+        if self.position == (0, 0):
+            self._begin()
+        self._synchronize()
+        self.central_trained.logical_or_(torch.tensor(self.pooled))
+        self.method.start()
+        distributed.spend_first_backward(self)
+        self._start_schedule(self.current_epoch)
+        self._start_training_scores(self._interrupted_sums if self.position[1] else None)
+        dashboard.lay_out(self, self.metric)
+
+    def _begin(self) -> None:
+        """Let the first weights depend on the data, where the network or the method asks for that."""
+        epoch, tasks = epoch_over(self, self.feed), self.tasks
+        fresh = not self.central_trained and not self._parts["start_from"]
+        first = self.central if self.central is not None or tasks is None else tasks.network(0)
+        if fresh and isinstance(first, TableNetwork):
+            first.calibrate(epoch.collect("train", lambda step: {"inputs": step.inputs})["inputs"])
+            if tasks is not None:
+                tasks.start_from(first)
+        self.method.begin(epoch)
+        if fresh and self._pooled_epochs():
+            self.separated.fill_(False)
+
+    def on_train_epoch_end(self) -> None:
+        trainer = self.trainer
+        if self.position[1] and not trainer.should_stop and trainer.global_step != trainer.max_steps:
+            self._finish_epoch()  # the loaders have ended sooner than their length said
+        if not self.position[1]:
+            self.optimization.step_schedules(trainer, "epoch", self.position[0], on_plateau=True)
+            self._watch_early_stopping()
+
+    def _watch_early_stopping(self) -> None:
         if self.pooled and self.tasks is not None:
-            return [_STILL_POOLED]
-        history = [dict(epoch) for epoch in self.history]
-        for tag, distance in self._final_distances.items() if history else ():  # the epoch's mean lags behind them
-            history[-1][tag] = max(distance, history[-1].get(tag, 0))
-        remarks = self.method.remarks(history) if self.method_acts else []
-        if self.method.lr and self.hparams["lr"] not in (self.method.lr, _DEFAULT_LR):
-            remarks.append(f"Note: this method sets its own learning rate, so `lr` {self.hparams['lr']} was not used.")
-        return remarks
+            self._warm_start_is_over |= warm_start.hold_back_early_stopping(self.trainer)
+            self._end_warm_start_if_due()
+
+    def on_train_end(self) -> None:
+        if finds_lr(self.trainer):
+            return
+        if self.trainer.should_stop and self.pooled and self.tasks is not None:
+            rank_zero_warn(_STILL_POOLED)
+        self._calibrate()
+        if self.feed.rereads and self.distance is not None and self.central_trained and self.logged_domains():
+            self._synchronize()
+            distances = epoch_over(self, self.feed).exact()["distance"]
+            self._final_distances = self.by_domain("distance", distances)
+            dashboard.publish(self, self.by_domain("train/distance", distances), self.metric, self.current_epoch - 1)
+
+    def _calibrate(self) -> None:
+        """Keep a regression's intervals in step with its weights. Every rank must call this."""
+        if self.predicts_one_number and self.feed.rereads and self._calibrated_at != self.position:
+            with isolate_rng():  # a user's loader may draw from the generators that training goes on with
+                epoch = epoch_over(self, self.feed) if self.trainer.limit_val_batches != 0 else None
+                self.intervals, self._calibrated_at = intervals_of(self, epoch, self.feed.drawn), self.position
 
     # Scoring
 
-    def reported_metrics(self) -> list[Metric]:
-        """The target's usual metrics, and the one that selects."""
-        return list({metric.name: metric for metric in (*self.target.reported(), self.selection_metric)}.values())
-
     def _start_training_scores(self, stored: dict[str, Any] | None = None) -> None:
         """Training is scored by running sums alone, which an interrupted epoch takes up again."""
-        wanted = {metric.name: metric for metric in (*self.target.metrics[:2], self.selection_metric)}
+        wanted = {metric.name: metric for metric in (*self.target.reported()[:2], self.selection_metric)}
         board = Scoreboard(self, [m for m in wanted.values() if isinstance(m, SummedMetric)], central=False)
         self._boards["train"] = board
         if stored is not None:
             board.resume(stored["names"], stored["by_rank"][self.global_rank :: self.trainer.world_size].sum(0))
 
-    def measure_distances(self, datamodule: Any) -> np.ndarray:
-        """Each task's distance from the central network at the present weights, as the method measures it."""
-        require(isinstance(self.method, Constrained), "This method has no distance to measure.")
-        return cast(Constrained, self.method).distances(epoch_over(self, datamodule))
+    def _log_epoch(self, board: Scoreboard, logged: Mapping[str, Any]) -> None:
+        curves = {tag: values for tag, values in logged.items() if isinstance(values, list)}
+        self.history.append({tag: float(value) for tag, value in logged.items() if tag not in curves})
+        scores = board.scores("train", distances=False, brief=self.one_pass) | self.history[-1]
+        dashboard.forget_validation(self.trainer)
+        dashboard.publish(self, scores | {"lr": float(self.trainer.optimizers[0].param_groups[0]["lr"])}, self.metric)
+        dashboard.publish_curves(self.trainer, curves)
 
     def _start_scoring(self, stage: str) -> None:
-        fitting = self.trainer.state.fn == "fit"
-        if not fitting:
-            self.seen.check_unseen(self._data, stage, self.new_data)
-        self._synchronize()
         metrics = self.reported_metrics()
-        quick = [metric for metric in metrics if isinstance(metric, SummedMetric) or metric is self.selection_metric]
-        self._boards[stage] = Scoreboard(self, quick if fitting else metrics)
+        if self.trainer.state.fn == "fit":
+            metrics = [
+                metric for metric in metrics if isinstance(metric, SummedMetric) or metric in self.chosen_metrics
+            ]
+        else:
+            self.seen.check_unseen(self.feed.fingerprints(), stage, self.new_data)
+        self._synchronize()
+        self._boards[stage] = Scoreboard(self, metrics)
 
-    def _finish_scoring(self, stage: str) -> None:
+    def _finish_scoring(self, stage: str) -> dict[str, float]:
         board, fitting = self._boards.pop(stage), self.trainer.state.fn == "fit"
         scores = board.scores(stage, recalls=not fitting, brief=fitting and self.one_pass)
         self.domain_scores = {} if fitting or self.logged_domains() else board.by_domain(stage)
         if not self.trainer.sanity_checking:
             dashboard.publish(self, scores, self.metric)
+        return scores
 
     def on_validation_start(self) -> None:
         self._start_scoring("val")
 
-    def validation_step(self, batch: Batch, batch_idx: int) -> None:
-        self._boards["val"].add(step_of(self, batch), batch["weights"])
+    def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
+        self._boards["val"].add(self.feed.step(self, "val", batch, batch_idx, dataloader_idx))
 
     def on_validation_epoch_end(self) -> None:
-        self._finish_scoring("val")
+        score = self._finish_scoring("val").get(f"val/{self.metric}", math.nan)
+        if self.trainer.state.fn == "fit" and not self.trainer.sanity_checking:
+            self._best.record(score if self.selection_metric.higher_is_better else -score, self._stepped_pooled)
+            self._watch_early_stopping()
 
     def on_test_start(self) -> None:
         self.on_predict_start()
         self._start_scoring("test")
 
-    def test_step(self, batch: Batch, batch_idx: int) -> None:
-        self._boards["test"].add(step_of(self, batch), batch["weights"])
+    def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
+        self._boards["test"].add(self.feed.step(self, "test", batch, batch_idx, dataloader_idx))
 
     def on_test_epoch_end(self) -> None:
         self._finish_scoring("test")
@@ -416,23 +408,73 @@ class DomainModule(DomainNetworks, StoredModule):
         require(self.seen.split, "The model is untrained. Fit it first, or give a checkpoint.")
         self._synchronize()
 
-    def predict_step(self, batch: Batch, batch_idx: int) -> dict[str, Tensor]:
-        """This rank's rows without padding: logits or values in the target's units, and which samples they are."""
-        rows: dict[str, Tensor] = {key: batch[key] for key in ("indices", "domains", "targets") if key in batch}
-        rows["outputs"] = self.rescale(step_of(self, {"targets": None} | batch).outputs)
-        return {key: values[batch["weights"] > 0] for key, values in rows.items()}
+    def predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Any:
+        """For plain loaders the outputs. For a datamodule with a spec a dict, which also says what the rows are."""
+        return self.feed.predict(self, batch, dataloader_idx)
 
-    # Checkpoints
+    # Resuming
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        trainer = self.trainer
+        ending = trainer.should_stop or 0 < trainer.max_steps <= trainer.global_step
+        if self._feed and trainer.state.fn == "fit" and not trainer.state.stopped and (ending or not self.position[1]):
+            self._calibrate()  # not within an epoch, where a signal leaves little time
         super().on_save_checkpoint(checkpoint)
-        calibration.before_saving(self, self._data)
-        restoring.store(self, checkpoint, self._boards["train"].tally if "train" in self._boards else None)
+        tally = self._boards["train"].tally if self.position[1] and "train" in self._boards else None
+        checkpoint[KEY].update(
+            epoch_length=sized_len(trainer.train_dataloader or []),
+            running=tally and {"names": tally.names, "by_rank": distributed.gather(tally.sums, trainer)},
+            best=dataclasses.asdict(self._best),
+        )
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        restoring.restore(self, checkpoint)
-        self._interrupted_sums = checkpoint[KEY]["running"]
-        if (trainer := trainer_of(self)) is not None:
-            self.attach(self._data, trainer.strategy.root_device)
-            if trainer.state.fn == "fit":
-                restoring.resume(self, checkpoint, self._data)
+        super().on_load_checkpoint(checkpoint)
+        stored, self._built_from_validation = checkpoint[KEY], False
+        self._interrupted_sums, self._best = stored["running"], warm_start.BestEpoch(**stored.get("best", {}))
+        if self._feed is None:
+            return
+        self.feed.attach(self, self.trainer.strategy.root_device)
+        if self.trainer.state.fn != "fit":
+            return
+        require("optimizer_states" in checkpoint, "This checkpoint cannot be resumed. Train on with `start_from`.")
+        self.seen.check_same_split(self.feed.fingerprints())
+        resized = self.feed.epoch_length() not in (None, stored["epoch_length"])
+        if resized or self.position[1] % self.optimization.accumulate:
+            self.position = (self.position[0], 0)  # the rest of this epoch is no longer defined, so it starts again
+        place_loop(checkpoint, *self.position)
+        if checkpoint["hyper_parameters"]["optimizer"] != self.hparams["optimizer"]:
+            for optimizer in checkpoint["optimizer_states"]:
+                optimizer["state"] = {}
+
+    # After training
+
+    def remarks(self) -> list[str]:
+        """What a user should know about how the run ended."""
+        if self.collapse.fallen_for:
+            return [f"Warning: training ended little better than guessing, after doing well. {self.method.remedy()}"]
+        if self.pooled:
+            return [] if self.tasks is None else [_STILL_POOLED]
+        history = [dict(epoch) for epoch in self.history]
+        for tag, distance in self._final_distances.items() if history else ():  # the epoch's mean lags behind them
+            history[-1][tag] = max(distance, history[-1].get(tag, 0))
+        return [_POOLED_WON] * self._best.pooled + self.method.remarks(history)
+
+    def measure_distances(self, datamodule: Any) -> np.ndarray:
+        """Each task's distance from the central network at the present weights, as the method measures it."""
+        require(isinstance(self.method, Constrained), "This method has no distance to measure.")
+        return cast(Constrained, self.method).distances(epoch_over(self, feed_of(datamodule) or Feed(datamodule)))
+
+    def adapt(self, datamodule: Any, epochs: int = 30) -> list[str]:
+        """Add the domains of a datamodule or a dict of loaders from all their samples, and return their names.
+
+        The known domains do not change. Of data with `hold_out`, those domains are added, from their training samples.
+        `epochs` is for a method that adapts by gradient steps.
+        """
+        return new_domains.adapt(self, datamodule, epochs)
+
+    def score_held_out(self, datamodule: Any, all_samples: bool = False) -> dict[str, float]:
+        """Score the domains under `hold_out`: by the central network, or after `adapt` by their own.
+
+        Their test samples are scored, which `adapt` never sees. Before it, `all_samples` may be.
+        """
+        return new_domains.score_held_out(self, datamodule, all_samples)

@@ -2,8 +2,6 @@
 
 from typing import Any, Literal
 
-import numpy as np
-
 from cross_learning.core.factories import Factory, build
 from cross_learning.core.methods import METHODS, Auto, FineTuned, Functional, Parametric, Pooled, Separate, Trunk
 from cross_learning.core.methods.base import Method
@@ -42,8 +40,6 @@ class FunctionalCrossLearning(DomainModule):
         warm_start: Share of the epochs in which the central network trains alone. The tasks then start from it.
     """
 
-    method: Any
-
     def __init__(
         self,
         epsilon: Epsilon | Literal["auto"] = 0.3,
@@ -65,15 +61,6 @@ class FunctionalCrossLearning(DomainModule):
             self.method = Auto()
         else:
             self.method = Functional(epsilon, *own)
-
-    @property
-    def multipliers(self) -> np.ndarray:
-        """One for each constraint."""
-        return self.method.multipliers
-
-    @multipliers.setter
-    def multipliers(self, values: np.ndarray) -> None:
-        self.method.multipliers = values
 
 
 class ParametricCrossLearning(DomainModule):
@@ -114,6 +101,6 @@ class Agnostic(DomainModule):
 
 
 class SharedTrunk(Agnostic):
-    """One network up to its last linear layer, and that layer for each domain."""
+    """One network up to its last layer, and that layer for each domain."""
 
     default_method = Trunk

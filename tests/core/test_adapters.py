@@ -80,7 +80,7 @@ def test_fine_tuning_trains_the_adapters_after_its_warm_start():
     [
         (lambda **options: Agnostic(**options), "agnostic training has none"),
         (lambda **options: ParametricCrossLearning(**options), "each task's own weights"),
-        (lambda **options: FineTuning(network=nn.Sequential(nn.Linear(4, 3), nn.Tanh()), **options), "last nn.Linear"),
+        (lambda **options: FineTuning(network=nn.Linear(4, 3, bias=False), **options), "has a bias"),
     ],
 )
 def test_what_adapters_cannot_serve_says_why(model, reason):

@@ -151,7 +151,7 @@ def test_the_table_network_serves_other_methods_too():
     [
         ({"network": "mlp"}, "give `epsilon` a number"),
         ({"dual_lr": 1}, "sets the distance"),
-        ({"task_networks": "copies"}, "as adapters"),
+        ({"task_networks": "copies"}, "to be adapters"),
     ],
 )
 def test_what_auto_sets_itself_is_refused(options, message):

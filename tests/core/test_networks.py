@@ -105,5 +105,5 @@ def test_dict_inputs_arrive_whole_or_as_keywords(network, kind):
     trainer().fit(model := kind(**plain(network=network)), data)
     expected = after_one_step(network, inputs, call=lambda network, inputs: ByKeyword.forward(network, **inputs))
     torch.testing.assert_close(model(inputs, "a"), ByKeyword.forward(expected, **inputs))
-    with pytest.raises(UsageError, match="inputs are dicts"):
+    with pytest.raises(UsageError, match="no single tensor"):
         kind().build(data.spec)

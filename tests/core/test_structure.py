@@ -1,15 +1,15 @@
 """The direction of imports, and what the public names promise."""
 
 import ast
+import graphlib
 import inspect
 import pkgutil
-import sys
 from pathlib import Path
 
 import pytest
 
 import cross_learning
-from cross_learning.moved import MOVED, current_path
+from cross_learning import migrate
 from tests.training.cluster.processes import finish, started
 
 ROOT = Path(__file__).parents[2]
@@ -20,12 +20,15 @@ SHARED_OPTIONS = (
 )
 
 
+def imported_by(file):
+    for node in ast.walk(ast.parse(file.read_bytes())):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            package = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            yield from (package + alias.name for alias in node.names)
+
+
 def imports_of(folder):
-    for file in (ROOT / folder).rglob("*.py"):
-        for node in ast.walk(ast.parse(file.read_bytes())):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                package = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-                yield from ((file.name, package + alias.name) for alias in node.names)
+    return [(file.name, name) for file in (ROOT / folder).rglob("*.py") for name in imported_by(file)]
 
 
 @pytest.mark.parametrize(
@@ -46,6 +49,18 @@ def imports_of(folder):
 def test_imports_go_one_way(folder, forbidden):
     found = list(imports_of(folder))
     assert found and [(file, name) for file, name in found if name.startswith(forbidden)] == []
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    """Imports within functions and for types alone count too. A package does not depend on what merely lies in it."""
+    files = [file for folder in ("cross_learning", "datamodules") for file in (ROOT / folder).rglob("*.py")]
+    modules = {".".join(file.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): file for file in files}
+    graph = {
+        module: {name if name in modules else name.rpartition(".")[0] for name in imported_by(file)} - {module}
+        for module, file in modules.items()
+    }
+    assert "cross_learning.core.step" in graph["cross_learning.core.methods.base"]
+    graphlib.TopologicalSorter(graph).prepare()
 
 
 @pytest.mark.slow
@@ -95,10 +110,11 @@ def test_a_signature_shows_every_option(name, own):
         "saving.RunCheckpoints",
     ],
 )
-def test_an_earlier_import_path_gives_todays_object(path):
+def test_a_stored_import_path_of_an_earlier_release_gives_todays_object(path):
     path = f"cross_learning.{path}"
-    assert pkgutil.resolve_name(path) is pkgutil.resolve_name(current_path(path))
-    assert path.rpartition(".")[0] in set(MOVED) & set(sys.modules)
+    stored = {"trainer": {"callbacks": [{"class_path": path}]}}
+    (callback,) = migrate.options(stored)["trainer"]["callbacks"]
+    assert pkgutil.resolve_name(callback["class_path"]).__name__ == path.rpartition(".")[2]
 
 
 @pytest.mark.parametrize(

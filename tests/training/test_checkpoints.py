@@ -32,7 +32,7 @@ def test_a_checkpoint_from_python_holds_builtins_and_serves_the_command(tree, cl
         network=network, optimizer=optimizer, epsilon=np.float64(0.01), lr=np.float32(0.5) / 512
     )
     entry = saved_from_python(model, DomainFolderDataModule(Path("images"), image_size=8))
-    assert entry["format"] == 1 and entry["spec"]["classes"] == ["blue_bird", "cat", "dog"]
+    assert entry["format"] == 2 and entry["spec"]["classes"] == ["blue_bird", "cat", "dog"]
     for loaded in (cross_learning.load("model.ckpt"), FunctionalCrossLearning.load_from_checkpoint("model.ckpt")):
         assert_same_state(loaded.state_dict(), model.state_dict())
     assert "photo" in cli("test --ckpt_path model.ckpt").out

@@ -14,6 +14,7 @@ from lightning.pytorch import Callback
 
 import cross_learning
 from cross_learning import CrossLearning, UsageError
+from cross_learning.core.assembly import Assembly
 from cross_learning.core.task_networks.copies import Copies
 from cross_learning.training import checkpoints, footprint
 from cross_learning.training.callbacks import save_checkpoint
@@ -56,7 +57,7 @@ def test_the_estimate_is_what_training_holds_and_is_the_threshold(options, preci
 
     weigh = Weigh()
     model, plan = fit()
-    assert sum(footprint.of_built(model).in_bytes(plan)) == pytest.approx(weigh.bytes, rel=0.01)
+    assert sum(footprint.of_built(model, model.method).in_bytes(plan)) == pytest.approx(weigh.bytes, rel=0.01)
     with_room(monkeypatch, weigh.bytes)
     fit()
     with_room(monkeypatch, weigh.bytes // 2)
@@ -84,7 +85,7 @@ def test_an_accelerator_holds_the_training_and_the_host_only_the_weights(monkeyp
 
     def check(host, gpu, plan=plan):
         monkeypatch.setattr(footprint, "free_memory", lambda device: weights * (gpu if device.index else host))
-        footprint.check_copies(model, model.central, None, plan)
+        footprint.check_copies(Assembly(model.central, None, None), model.spec, model.method, None, plan)
 
     monkeypatch.setattr(footprint, "release_unused_memory", lambda: None)
     check(host=1, gpu=4.1)

@@ -46,7 +46,7 @@ def test_holding_out_moves_no_sample_and_trains_as_if_the_domain_were_absent():
     assert_same_state(fitted(data).state_dict(), fitted(without).state_dict())
 
 
-@pytest.mark.parametrize("options", [{"epsilon": 5}, {"epsilon": "auto", "network": None}])
+@pytest.mark.parametrize("options", [{"epsilon": 5}, {"epsilon": "auto", "network": None, "lr": 1e-3}])
 def test_the_central_network_and_then_the_adapted_one_are_scored_on_the_same_unseen_rows(options):
     frame = site_frame(200, SITES)
     frame.loc[frame.site == "north", "price"] += 60

@@ -21,6 +21,7 @@ from cross_learning import (
     TrainingError,
     UsageError,
 )
+from cross_learning.core import DataSpec
 from cross_learning.core.networks.built_in import alexnet, mlp
 from cross_learning.core.targets import Classes
 from cross_learning.core.task_networks import Copies, Stacked, stacked
@@ -198,7 +199,7 @@ def test_a_run_that_goes_non_finite_stops_and_keeps_its_last_checkpoint():
 def test_a_rare_class_that_is_ranked_well_but_never_predicted_is_skill(class_weights):
     targets = np.array([0] * 90 + [1] * 10)
     weights = np.where(targets, 2.0 if class_weights else 1.0, 1.0)
-    target = Classes({"classes": ["0", "1"]}, class_weights)
+    target = Classes(DataSpec(classes=["0", "1"]), class_weights)
 
     def skill(rare):
         losses = target.loss(torch.tensor(np.c_[1 - rare, rare]).log(), torch.tensor(targets)).numpy()
@@ -220,7 +221,7 @@ def test_a_collapse_is_reported_and_the_last_good_checkpoint_survives(cli):
     message = cli(line, status=1).err
     assert "collapsed" in message and "--model.dual_lr" in message
     kept = Path(message.split()[-1])
-    assert kept.name == "last_good.ckpt" and cross_learning.load(kept).health.latest > 0.3
+    assert kept.name == "last_good.ckpt" and cross_learning.load(kept).collapse.latest > 0.3
 
 
 @pytest.mark.parametrize(
@@ -236,7 +237,7 @@ def test_a_collapse_is_reported_and_the_last_good_checkpoint_survives(cli):
         ({"optimizer": {"class_path": "sgd", "init_args": {"lr": 1}}}, "Give it as `lr`"),
         ({"metric": "rmse"}, "accuracy_mean"),
         ({"class_weights": {"cat": 2}}, "some of"),
-        ({"scheduler": "torch.optim.lr_scheduler.ReduceLROnPlateau"}, "epoch alone"),
+        ({"scheduler": "torch.optim.lr_scheduler.StepLR"}, "Cannot build the scheduler"),
     ],
 )
 def test_a_meaningless_option_is_refused(options, message):

@@ -147,7 +147,7 @@ def test_a_target_or_a_loss_trains_as_the_plain_loop_does(options, domains, loss
 @pytest.mark.parametrize(
     ("loss", "message"),
     [
-        (lambda outputs, targets: outputs.sum(), "a value per row"),
+        (lambda outputs, targets: outputs.sum(0), "a value per row"),
         ({"class_path": "torch.nn.HuberLoss", "init_args": {"width": 1}}, "'width'.*init_args"),
         ("huber", "Use an import path"),
     ],

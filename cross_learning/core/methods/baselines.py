@@ -1,6 +1,10 @@
 """The two extremes, and the two compromises that a practitioner would try first."""
 
-from cross_learning.core.methods.base import Method
+from collections.abc import Mapping
+from typing import Any
+
+from cross_learning.core.methods.base import Method, insisting
+from cross_learning.core.spec import DataSpec
 from cross_learning.errors import require
 
 
@@ -17,9 +21,10 @@ class Separate(Method):
 
 
 class Trunk(Separate):
-    """One network up to its last linear layer, and that layer for each domain."""
+    """One network up to its last layer, and that layer for each domain."""
 
-    task_networks = "heads"
+    def configure(self, options: Mapping[str, Any], spec: DataSpec) -> dict[str, Any]:
+        return insisting(options, task_networks="heads")
 
 
 class FineTuned(Method):

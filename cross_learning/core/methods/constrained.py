@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from cross_learning.core.methods.base import Epoch, Method
+from cross_learning.core.methods.base import Method
+from cross_learning.core.step import Epoch
 from cross_learning.errors import UsageError, require
 
 Epsilon = float | list[float] | dict[str, float]
@@ -26,10 +27,11 @@ class Constrained(Method):
             "consensus.",
         )
         self.has_tasks, self.has_central = bool(self.epsilon.any()), any(map(math.isfinite, self.epsilon))
+        self.at_extreme = not (self.has_tasks and self.has_central)
 
     def setup(self) -> None:
-        domains, given = self.model.spec["domains"], self._given
-        if (earlier := self.model.spec.get("epsilon_by_domain")) and isinstance(given, dict | list | tuple):
+        domains, given = self.model.spec.domains, self._given
+        if (earlier := self.model.spec.epsilon_by_domain) and isinstance(given, dict | list | tuple):
             given = [earlier.get(name, np.median(list(earlier.values()))) for name in domains]  # domains were added
         elif isinstance(given, dict):
             require(set(given) == set(domains), f"`epsilon` names {list(given)}. Name exactly the domains {domains}.")
@@ -49,12 +51,12 @@ class Constrained(Method):
         return self.model.by_domain("distance", distances) | bounds
 
     def remarks(self, history: list[dict[str, float]]) -> list[str]:
-        if self.has_central and not self.model.central_trained and len(history) > 1:
+        if not self.at_extreme and not self.model.central_trained and len(history) > 1:
             return [f"No constraint was active, so this is agnostic training. {self._how_to_share(history)}"]
         return []
 
     def _last_distances(self, history: list[dict[str, float]]) -> np.ndarray:
-        return np.array([history[-1].get(f"distance/{name}", 0) for name in self.model.spec["domains"]])
+        return np.array([history[-1].get(f"distance/{name}", 0) for name in self.model.spec.domains])
 
     def _how_to_share(self, history: list[dict[str, float]]) -> str:
         if (self._last_distances(history) > self.epsilon).any():

@@ -16,8 +16,8 @@ from torch import Tensor
 
 from cross_learning.core.distances import DISTANCES, FOR_CLASSES
 from cross_learning.core.factories import Factory, resolve
-from cross_learning.core.methods.base import Epoch, Step
 from cross_learning.core.methods.constrained import Constrained, Epsilon
+from cross_learning.core.step import Epoch, Step
 from cross_learning.errors import require
 
 
@@ -28,6 +28,8 @@ class Functional(Constrained):
 
     def objective(self, step: Step) -> Tensor:
         """The primal step descends this."""
+        if self.at_extreme:
+            return step.total(step.loss)
         lagrangian = step.loss + self._multipliers_on_device[step.domains] * step.distance
         return step.total(lagrangian + step.central_loss if self.supervise_central else lagrangian)
 
@@ -41,6 +43,8 @@ class Functional(Constrained):
         return ((self.multipliers + 0.05) * factors - 0.05).clip(0, 100)
 
     def after_epoch(self, epoch: Epoch) -> dict[str, float]:
+        if self.at_extreme:
+            return {}
         if self.model.pooled:  # during the warm start every task is the central network
             distances = np.zeros_like(self.epsilon)
         else:
@@ -71,11 +75,16 @@ class Functional(Constrained):
         self.multipliers = np.zeros_like(self.epsilon)
         self.distance = resolve(self._distance_option or self.model.target.distance, "distance", DISTANCES)
         require(
-            self.model.spec.get("classes") or self.distance not in FOR_CLASSES.values(),
+            self.model.spec.classes or self.distance not in FOR_CLASSES.values(),
             f"`distance` {self._distance_option} compares class probabilities. Here use squared or absolute.",
         )
         shape = self.distance(*torch.zeros(2, 3, self.model.target.num_outputs)).shape
         require(shape == (3,), f"`distance` gives shape {list(shape)} for 3 rows. It must give one value per row.")
+        if self.at_extreme:
+            self.distance = None
+        elif self.warm_start and self.dual_lr is None:
+            # Warm-started tasks begin inside their bounds, and full steps would throw them far outside a tight one.
+            self.lr_factor = min(1.0, 2 * math.sqrt(self.epsilon.min()))
 
     def start(self) -> None:
         self.multipliers[np.isinf(self.epsilon)] = 0
@@ -90,10 +99,6 @@ class Functional(Constrained):
     def trains_central(self) -> bool:
         return self.supervise_central or bool(self.multipliers.any())
 
-    def lr_factor(self) -> float:
-        """Warm-started tasks begin inside their bounds, and full steps would throw them far outside a tight one."""
-        return min(1.0, 2 * math.sqrt(self.epsilon.min())) if self.warm_start and self.dual_lr is None else 1.0
-
     def remedy(self) -> str:
         if not self.multipliers.any():
             return super().remedy()
@@ -103,7 +108,7 @@ class Functional(Constrained):
         )
 
     def remarks(self, history: list[dict[str, float]]) -> list[str]:
-        if (remarks := super().remarks(history)) or not history:
+        if (remarks := super().remarks(history)) or not history or self.at_extreme:
             return remarks
         if not any(value for epoch in history for tag, value in epoch.items() if tag.startswith("multiplier")):
             return [f"No constraint was ever active. {self._how_to_share(history)}"]

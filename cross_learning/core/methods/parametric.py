@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from cross_learning.core.methods.base import Epoch, Step
 from cross_learning.core.methods.constrained import Constrained, Epsilon
 from cross_learning.core.methods.projection import project
 from cross_learning.core.metrics import wide_dtype
+from cross_learning.core.step import Epoch, Step
 from cross_learning.core.task_networks.base import trainable
 
 
@@ -29,18 +29,21 @@ class Parametric(Constrained):
 
     def setup(self) -> None:
         super().setup()
-        if self.model.tasks is not None and self.model.central is not None:
+        if self.model.tasks is not None and not self.at_extreme:
             self.model.tasks.weights()  # which says why, if these task networks cannot be projected
 
     def start(self) -> None:
-        assert self.model.central is not None
+        if self.model.central is None:
+            return
         device = self.model.separated.device
         self._bounds = torch.tensor(self.epsilon, dtype=wide_dtype(device), device=device)
-        self._bounds[self.model.tensor(self.model.spec["counts"]) == 0] = torch.inf  # such a domain must not move
+        self._bounds[self.model.tensor(self.model.spec.counts) == 0] = torch.inf  # such a domain must not move
         self._norms = [layer for layer in self.model.central.modules() if isinstance(layer, _BatchNorm)]
 
     @torch.no_grad()
     def after_step(self, step: Step) -> None:
+        if self.at_extreme:
+            return
         with torch.autocast(self._bounds.device.type, enabled=False):
             moves, shift = project(self._offsets(), self._bounds, self.model.shared_is_fixed)
         for move, weight, _ in self._with_weights(moves):
@@ -51,7 +54,7 @@ class Parametric(Constrained):
         self._update_statistics(step)
 
     def after_epoch(self, epoch: Epoch) -> dict[str, float]:
-        return self.log_of(self.distances(epoch))
+        return {} if self.at_extreme else self.log_of(self.distances(epoch))
 
     def distances(self, epoch: Epoch) -> np.ndarray:
         return self._offsets().norm(dim=1).cpu().numpy()
@@ -85,8 +88,9 @@ class Parametric(Constrained):
     def _update_statistics(self, step: Step) -> None:
         since_start = step.index - (step.epoch_length - max(step.epoch_length // 8, 1))
         if self._norms and since_start >= 0:
-            for norm in self._norms:
-                norm.momentum = 1 / (since_start // step.accumulate + 1)  # which makes it a plain mean
             assert self.model.central is not None
-            self.model.central(step.inputs)
+            for done, piece in enumerate(step.pieces, since_start // step.accumulate * len(step.pieces)):
+                for norm in self._norms:
+                    norm.momentum = 1 / (done + 1)  # which makes it a plain mean
+                self.model.central(piece.inputs)
             torch.clear_autocast_cache()

@@ -5,7 +5,7 @@ import copy
 import functools
 import inspect
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,7 +16,9 @@ from cross_learning.core.networks.built_in import NETWORKS
 from cross_learning.core.networks.table import TableNetwork
 from cross_learning.errors import UsageError, require
 
-_FAILURES = (RuntimeError, ValueError, AssertionError, IndexError, TypeError, KeyError, AttributeError)
+FAILURES = (RuntimeError, ValueError, AssertionError, IndexError, TypeError, KeyError, AttributeError)
+"""What a network raises on inputs that do not suit it."""
+LINEAR = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
 class Contiguous(nn.Module):
@@ -29,6 +31,14 @@ class Contiguous(nn.Module):
 def map_inputs(function: Callable[[Any], Any], inputs: Any) -> Any:
     """Apply a function to one input, or to each in a dict of them."""
     return {key: function(value) for key, value in inputs.items()} if isinstance(inputs, Mapping) else function(inputs)
+
+
+def row_shapes(inputs: Any) -> Any:
+    """The shape of one row of a tensor, or a dict of them. None unless all are tensors with the same rows first."""
+    parts = list(inputs.values()) if isinstance(inputs, Mapping) else [inputs]
+    if all(isinstance(part, Tensor) and part.ndim and len(part) == len(parts[0]) for part in parts):
+        return map_inputs(lambda part: list(part.shape[1:]), inputs)
+    return None
 
 
 def example_input(shape: Any, dtype: Any = None) -> Any:
@@ -45,11 +55,24 @@ def last_linear(network: nn.Module) -> str:
     return [name for name, module in network.named_modules() if isinstance(module, nn.Linear) or not name][-1]
 
 
+def last_layer(network: nn.Module, example: Any) -> tuple[str, Any]:
+    """The last linear or convolutional layer that runs on an example, with its name. ("", None) if there is none."""
+    names: dict[nn.Module, str] = {layer: name for name, layer in network.named_modules() if isinstance(layer, LINEAR)}
+    ran: list[nn.Module] = []
+    with contextlib.ExitStack() as hooks:
+        for layer in names:
+            hooks.enter_context(layer.register_forward_pre_hook(lambda layer, _: ran.append(layer)))
+        takes(network, example)
+    return (names[ran[-1]], ran[-1]) if ran else ("", None)
+
+
 def make_network(factory: Factory | None, input_shape: Any, num_outputs: int, spec: Mapping[str, Any]) -> nn.Module:
     """Copy a built network, or call a factory with as much of the input's shape and the outputs as it takes."""
     if isinstance(factory, nn.Module):
         return copy.deepcopy(factory)
-    require(factory or not isinstance(input_shape, Mapping), "The inputs are dicts. Give a `network` that takes them.")
+    require(
+        factory or isinstance(input_shape, Sequence), "An input is no single tensor. Give a `network` that takes it."
+    )
     make = resolve(factory or ("small_cnn" if len(input_shape) == 3 else "mlp"), "network", NETWORKS)
     if getattr(make, "func", make) is TableNetwork:
         make = functools.partial(make, spec=spec)
@@ -57,7 +80,7 @@ def make_network(factory: Factory | None, input_shape: Any, num_outputs: int, sp
         parameters = inspect.signature(make).parameters
     except ValueError as error:
         raise UsageError(f"The network does not take its init_args ({error.__cause__}). Correct them.") from error
-    shape = map_inputs(tuple, input_shape)
+    shape = None if input_shape is None else map_inputs(tuple, input_shape)
     offered = {"input_shape": shape, "num_outputs": num_outputs, "num_classes": num_outputs}
     named = {name: value for name, value in offered.items() if name in parameters}
     required = [p for p in parameters.values() if p.default is p.empty and p.kind < p.VAR_POSITIONAL]
@@ -89,13 +112,17 @@ def evaluating(network: nn.Module) -> Iterator[None]:
 def probe(network: nn.Module, example: Any) -> Tensor:
     """Run an example through a network without changing it."""
     weight = next(network.parameters())
+
+    def moved(x: Any) -> Any:
+        return x.to(weight if x.is_floating_point() else weight.device) if isinstance(x, Tensor) else x
+
     with evaluating(network):
-        return network(map_inputs(lambda x: x.to(weight if x.is_floating_point() else weight.device), example))
+        return network(map_inputs(moved, example))
 
 
 def takes(network: nn.Module, example: Any) -> bool:
     """Whether a network runs on an example."""
-    with contextlib.suppress(*_FAILURES):
+    with contextlib.suppress(*FAILURES):
         return probe(network, example) is not None
     return False
 
@@ -111,19 +138,29 @@ def _spread_dict(network: nn.Module, args: tuple[Any, ...], kwargs: Any) -> tupl
     return (), args[0]
 
 
-def checked(network: nn.Module, example: Any, num_outputs: int) -> nn.Module:
-    """Make a network give one tensor, check its shape, and switch to the faster channels-last layout if it can."""
+def give_one_tensor(network: nn.Module, example: Any) -> nn.Module:
+    """Have a network take a dict as keyword arguments if it names them all, and give only its main output."""
     require(any(p.requires_grad for p in network.parameters()), "The network has no weights to train. Give another.")
-    if not isinstance(network[-1] if isinstance(network, nn.Sequential) else network, nn.Linear | TableNetwork):
+    if not isinstance(network[-1] if isinstance(network, nn.Sequential) else network, (*LINEAR, TableNetwork)):
         network.register_forward_hook(_keep_logits)
     if isinstance(example, Mapping) and set(example) <= set(inspect.signature(network.forward).parameters):
         network.register_forward_pre_hook(_spread_dict, with_kwargs=True)
+    return network
+
+
+def checked(network: nn.Module, example: Any, num_outputs: int) -> nn.Module:
+    """Make a network give one tensor, check its shape, and switch to the faster channels-last layout if it can."""
+    give_one_tensor(network, example)
     try:
         shape = list(getattr(probe(network, example), "shape", []))
-    except _FAILURES as error:
-        shapes = map_inputs(lambda x: list(x.shape[1:]), example)
-        raise UsageError(f"The network fails on inputs of shape {shapes} ({error}). Change one.") from error
-    require(shape == [2, num_outputs], f"The network maps 2 rows to shape {shape}. It must give [2, {num_outputs}].")
+    except FAILURES as error:
+        raise UsageError(
+            f"The network fails on inputs of shape {row_shapes(example)} ({error}). Change one."
+        ) from error
+    dense = " For masks and other dense targets, give the trainer a dict of loaders." * (len(shape) > 2)
+    require(
+        shape == [2, num_outputs], f"The network maps 2 rows to shape {shape}. It must give [2, {num_outputs}].{dense}"
+    )
     if isinstance(example, Tensor) and example.ndim == 4:
         layout = torch.channels_last
         if not takes(network.to(memory_format=layout), example.contiguous(memory_format=layout)):  # as with view()

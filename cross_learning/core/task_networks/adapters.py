@@ -45,8 +45,9 @@ class Adapters(TaskNetworks):
             if _is_per_domain(name):
                 values.zero_()
 
-    def copy_domains(self, other: TaskNetworks, places: Sequence[int]) -> None:
-        """Take over other adapters, whose domain `places[t]` is our t. Where that is -1, start from the centre."""
+    def take_from(self, other: TaskNetworks | None, places: Sequence[int], central: nn.Module | None) -> None:
+        if other is None:
+            return
         state = other.state_dict()
         for name, values in state.items():
             if _is_per_domain(name):

@@ -2,11 +2,11 @@
 
 import abc
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor, nn
 
-from cross_learning.errors import UsageError
+from cross_learning.errors import UsageError, require
 
 
 def trainable(network: nn.Module) -> list[nn.Parameter]:
@@ -22,6 +22,10 @@ class TaskNetworks(nn.Module, abc.ABC):
 
     shares_central = False
     """Whether the tasks are built on the central network itself, so that `with_central` serves all in one pass."""
+    least_batch = 1
+    """With `shares_central`: the fewest rows that a step should have, where the datamodule lets the model say."""
+    whole_copies = False
+    """Whether each domain has all the weights of the network for itself."""
 
     @abc.abstractmethod
     def forward(self, inputs: Any, domains: Tensor, sizes: list[int]) -> Tensor:
@@ -38,6 +42,13 @@ class TaskNetworks(nn.Module, abc.ABC):
     def with_central(self, inputs: Any, domains: Tensor) -> tuple[Tensor, Tensor]:
         """With `shares_central`: each row's output from its domain's network, and from the central one."""
         raise NotImplementedError
+
+    def take_from(self, other: "TaskNetworks | None", places: Sequence[int], central: nn.Module | None) -> None:
+        """Copy other networks, whose domain `places[t]` is our t. Where that is -1, copy `central`."""
+        for domain, place in enumerate([] if self.shares_central else places):
+            source = central if other is None or place < 0 else other.network(place)
+            require(source is not None, "The checkpoint has no trained central network to start from. Use another.")
+            self.network(domain).load_state_dict(cast(nn.Module, source).state_dict())
 
     def shared_parts(self) -> list[nn.Module]:
         """The parts that all domains use, which stay fixed while only some domains train."""

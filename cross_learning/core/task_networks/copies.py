@@ -13,11 +13,15 @@ from cross_learning.core.task_networks.base import TaskNetworks, trainable
 class Copies(TaskNetworks):
     """Each domain has a whole network of its own."""
 
+    whole_copies = True
+
     def __init__(self, network: nn.Module, count: int, example: Any = None) -> None:
         super().__init__()
         self.networks = nn.ModuleList(copy.deepcopy(network) for _ in range(count))
 
     def forward(self, inputs: Any, domains: Tensor, sizes: list[int]) -> Tensor:
+        if len(domains) in sizes:  # all rows are one domain's, so the inputs may be anything
+            return self.networks[list(sizes).index(len(domains))](inputs)
         if isinstance(inputs, dict):
             by_key = (values.split(sizes) for values in inputs.values())
             shares = [dict(zip(inputs, share, strict=True)) for share in zip(*by_key, strict=True)]

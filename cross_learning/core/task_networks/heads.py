@@ -1,4 +1,4 @@
-"""One network up to its last linear layer, and a copy of that layer for each domain."""
+"""One network up to its last layer, and a copy of that layer for each domain."""
 
 import copy
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from cross_learning.core.networks.building import last_linear, probe
+from cross_learning.core.networks.building import last_layer, probe
 from cross_learning.core.task_networks.base import TaskNetworks
 from cross_learning.core.task_networks.copies import Copies
 from cross_learning.errors import UsageError
@@ -17,7 +17,7 @@ class Heads(TaskNetworks):
 
     def __init__(self, network: nn.Module, count: int, example: Any) -> None:
         super().__init__()
-        self._head = last_linear(network)
+        self._head = last_layer(network, example)[0]
         self.trunk = copy.deepcopy(network)
         try:
             self.trunk.set_submodule(self._head, nn.Identity())
@@ -25,7 +25,8 @@ class Heads(TaskNetworks):
             torch.testing.assert_close(probe(self.network(0), example), probe(network, example))
         except (ValueError, RuntimeError, AssertionError) as error:
             raise UsageError(
-                "A shared trunk needs a network whose output comes straight from its last nn.Linear. Give such a one."
+                "A shared trunk needs a network whose output comes straight from its last nn.Linear or convolution. "
+                "Give such a one."
             ) from error
 
     def forward(self, inputs: Any, domains: Tensor, sizes: list[int]) -> Tensor:

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from cross_learning.core.networks.building import evaluating, last_linear, map_inputs, probe
+from cross_learning.core.networks.building import evaluating, last_layer, map_inputs, probe
 from cross_learning.core.networks.table import TableNetwork
 from cross_learning.core.task_networks.adapters import Adapters, TableAdapters
 from cross_learning.core.task_networks.passes import Call, TwoPasses, trace
-from cross_learning.core.task_networks.updates import LowRank, Update, agree, update_for
+from cross_learning.core.task_networks.updates import LowRank, Update, agree, directions_of, update_for
 from cross_learning.errors import require
 
 Layers = str | int | Sequence[str]
@@ -29,7 +29,7 @@ def make_adapters(network: nn.Module, count: int, example: Any, **options: Any) 
 
 
 class LayerAdapters(Adapters):
-    """For a network that ends in nn.Linear. Low-rank updates lie along directions that all domains share.
+    """For a head that is an nn.Linear or a convolution. Low-rank updates lie along directions that domains share.
 
     Args:
         layers: What is adapted beside the head: nothing (head), all, the last so many linear and convolutional layers
@@ -52,24 +52,26 @@ class LayerAdapters(Adapters):
         require(rank is None or (isinstance(rank, int) and rank > 0), f"The adapters' rank is {rank}. Give 1 or more.")
         require(shared in ("trained", "frozen"), f"The adapters' shared is {shared!r}. Give trained or frozen.")
         require(0 < float(lr_factor) < math.inf, f"The adapters' lr_factor is {lr_factor}. Give a positive number.")
-        head: Any = network.get_submodule(name := last_linear(network))
-        problem = (
-            "Adapters need a network whose output comes straight from its last nn.Linear, with a bias. Use copies."
-        )
-        require(isinstance(head, nn.Linear) and head.bias is not None, problem)
-        super().__init__(network, count, 1, head.out_features, min(rank or _HEAD_RANK, head.in_features))
-        self._head, self.directions = name, nn.Linear(head.in_features, self.slopes.shape[-1], bias=False)
-        nn.init.orthogonal_(self.directions.weight)
+        name, head = last_layer(network, example)
+        problem = "Adapters need a network whose last nn.Linear or convolution has a bias, and runs once. Use copies."
+        require(head is not None and head.bias is not None and getattr(head, "groups", 1) == 1, problem)
+        rank_in_head = min(rank or _HEAD_RANK, head.weight[0].numel())
+        super().__init__(network, count, 1, len(head.weight), rank_in_head)
+        self._head, self._axis = name, -1 if isinstance(head, nn.Linear) else 1
+        self.directions = _head_directions(head, rank_in_head)
         self._lr_factor, self.layer_names, self.updates = float(lr_factor), list[str](), nn.ModuleList()
+        calls = trace(network, example)
+        # The head's change can be added to the network's outputs, unless something follows it, such as a resizing.
+        last = any(call.name == name and call.outputs is calls[0].outputs and not call.overwritten for call in calls)
+        self._passes = None if last else TwoPasses(network, calls, [name])
         require(self._merges_exactly(example), problem)
         if layers != "head":
-            self._adapt_layers(layers, example, count, rank or _INNER_RANK)
+            self._adapt_layers(layers, example, calls, count, rank or _INNER_RANK)
         if shared == "frozen":
             _freeze(network, head)
 
-    def _adapt_layers(self, layers: Layers, example: Any, count: int, rank: int) -> None:
+    def _adapt_layers(self, layers: Layers, example: Any, calls: list[Call], count: int, rank: int) -> None:
         (network,), found = self._central, dict[str, Update | None]()
-        calls = trace(network, example)
         for call in _with_rows_first(calls, trace(network, map_inputs(lambda x: torch.cat([x, x]), example))):
             layer = network.get_submodule(call.name)
             if call.name not in (self._head, *found) and not list(layer.children()):
@@ -99,12 +101,20 @@ class LayerAdapters(Adapters):
         self.start_from(network)
         return exact
 
+    def _departure(self, hidden: Tensor, domains: Tensor) -> Tensor:
+        """What each row's domain adds to the head's outputs, given the head's inputs."""
+        features = self.directions(hidden).movedim(self._axis, -1)
+        levels, slopes = self.levels[0].index_select(0, domains), self.slopes[0].index_select(0, domains)
+        by_element = levels[:, None] + features.reshape(domains.shape[0], -1, features.shape[-1]) @ slopes.mT
+        return by_element.view(*features.shape[:-1], -1).movedim(-1, self._axis)
+
     @contextlib.contextmanager
-    def _changes(self, domains: Tensor, hidden: list[Tensor]) -> Iterator[None]:
-        """Give each row its domain's layers, and note what the head is given."""
+    def _changes(self, domains: Tensor) -> Iterator[None]:
+        """Give each row its domain's layers."""
         at = self._central[0].get_submodule
         with contextlib.ExitStack() as hooks:
-            hooks.enter_context(at(self._head).register_forward_pre_hook(lambda _, args: hidden.append(args[0])))
+            head = at(self._head).register_forward_hook(lambda _, args, out: out + self._departure(args[0], domains))
+            hooks.enter_context(head)
             for name, update in zip(self.layer_names, self.updates, strict=True):
 
                 def change(_: nn.Module, args: tuple[Tensor, ...], outputs: Tensor, update: Any = update) -> Tensor:
@@ -114,15 +124,14 @@ class LayerAdapters(Adapters):
             yield
 
     def with_central(self, inputs: Any, domains: Tensor) -> tuple[Tensor, Tensor]:
-        hidden: list[Tensor] = []
-        (network,), changes = self._central, self._changes(domains, hidden)
+        (network,), hidden = self._central, list[Tensor]()
         with _uncompiled():
-            if self.layer_names:
-                central, outputs = self._passes(network, inputs, changes)
-            else:
-                with changes:
-                    central = outputs = network(inputs)
-        return outputs + self.departures(self.directions(hidden[-1])[None], domains)[0][0], central
+            if self._passes is not None:
+                central, outputs = self._passes(network, inputs, self._changes(domains))
+                return outputs, central
+            with network.get_submodule(self._head).register_forward_pre_hook(lambda _, args: hidden.append(args[0])):
+                central = network(inputs)
+        return central + self._departure(hidden[-1], domains), central
 
     @torch.no_grad()
     def network(self, domain: int) -> nn.Module:
@@ -131,7 +140,7 @@ class LayerAdapters(Adapters):
         for name, update in zip(self.layer_names, self.updates, strict=True):
             cast(Update, update).merge(merged.get_submodule(name), domain)
         head = merged.get_submodule(self._head)
-        head.get_parameter("weight").add_(self.slopes[0, domain] @ self.directions.weight)
+        head.get_parameter("weight").add_(torch.tensordot(self.slopes[0, domain], self.directions.weight, 1))
         head.get_parameter("bias").add_(self.levels[0, domain])
         return merged
 
@@ -140,6 +149,13 @@ class LayerAdapters(Adapters):
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         return [group | {"lr_factor": self._lr_factor} for group in super().parameter_groups()]
+
+
+def _head_directions(head: Any, rank: int) -> Any:
+    if not isinstance(head, nn.Linear):
+        return directions_of(head, rank)
+    nn.init.orthogonal_((directions := nn.Linear(head.in_features, rank, bias=False)).weight)
+    return directions
 
 
 def _uncompiled() -> contextlib.AbstractContextManager:

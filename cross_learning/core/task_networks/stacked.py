@@ -41,6 +41,8 @@ class _StackedLinear(nn.Module):
 class Stacked(TaskNetworks):
     """The weights have a leading axis of domains, and each domain's rows are padded to the largest share."""
 
+    whole_copies = True
+
     def __init__(self, network: nn.Module, count: int, example: Any = None) -> None:
         super().__init__()
         require(is_mlp(network), "Only a plain MLP can be stacked. Leave `task_networks` out.")

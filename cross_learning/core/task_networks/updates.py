@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-LINEAR = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+from cross_learning.core.networks.building import LINEAR
 
 
 class Update(nn.Module, abc.ABC):
@@ -31,17 +31,21 @@ class Update(nn.Module, abc.ABC):
             setattr(layer, name, nn.Parameter(values, layer.get_parameter(name).requires_grad))
 
 
+def directions_of(layer: Any, rank: int) -> Any:
+    """A layer like this one, with its stride and its way of padding, that gives `rank` orthogonal directions."""
+    directions = copy.deepcopy(layer)
+    weight = layer.weight.new_empty(min(rank, layer.weight[0].numel()), *layer.weight.shape[1:])
+    directions.weight, directions.bias = nn.Parameter(nn.init.orthogonal_(weight)), None
+    return directions
+
+
 class LowRank(Update):
     """W + U_t V for a linear or convolutional layer. All domains share the directions V, and each has its own U_t."""
 
     def __init__(self, layer: Any, count: int, rank: int) -> None:
         super().__init__()
-        rank = min(rank, layer.weight[0].numel())
-        self.axis = -1 if isinstance(layer, nn.Linear) else 1
-        self.directions = copy.deepcopy(layer)  # which keeps its stride and its way of padding
-        directions = nn.init.orthogonal_(layer.weight.new_empty(rank, *layer.weight.shape[1:]))
-        self.directions.weight, self.directions.bias = nn.Parameter(directions), None
-        self.per_domain = nn.Parameter(layer.weight.new_zeros(1, count, rank, len(layer.weight)))
+        self.axis, self.directions = -1 if isinstance(layer, nn.Linear) else 1, directions_of(layer, rank)
+        self.per_domain = nn.Parameter(layer.weight.new_zeros(1, count, len(self.directions.weight), len(layer.weight)))
 
     def forward(self, inputs: Tensor, outputs: Tensor, domains: Tensor) -> Tensor:
         own = self.per_domain[0].index_select(0, domains)

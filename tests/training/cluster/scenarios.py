@@ -8,13 +8,16 @@ from unittest import mock
 
 import torch
 from lightning.pytorch import Callback
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+from torchmetrics.classification import MulticlassAUROC
 
 import cross_learning
 from cross_learning.core.methods.auto import method
 from datamodules import DomainFolderDataModule
-from tests.helpers import datamodule, label_sets, noisy_network, tensors, trainer
+from tests.helpers import Stream, datamodule, label_sets, loaders, masks, noisy_network, segmenter, tensors, trainer
 
 INNER = {"class_path": "adapters", "init_args": {"layers": "all", "lr_factor": 3}}
+LOADER_KINDS = ("running", "exact", "masks")
 MODELS = {
     "functional": ("FunctionalCrossLearning", {"epsilon": 1e-3, "accumulate": 2, "clip": 1.0}),
     "exact": ("FunctionalCrossLearning", {"epsilon": 1e-3, "constraint_evaluation": "exact", "weighting": "sample"}),
@@ -89,6 +92,42 @@ def intervals(ranks):
     return model.bounds().widths.tolist()
 
 
+def from_loaders(kind, ranks):
+    """No loader's samples divide among the ranks, and one domain validates on a single one."""
+    torch.manual_seed(0)
+    options = {"epsilon": 1e-3, "lr": 0.02, "warm_start": 0.4, "metric": ["accuracy_mean", MulticlassAUROC(3)]}
+    if kind == "masks":
+        domains, options = masks((6, 4, 6), (13, 7, 1)), options | {"network": segmenter(3), "ignore_index": 255}
+    else:
+        domains, options = tensors((13, 7, 1)), options | {"classes": 3, "constraint_evaluation": kind}
+    # Lightning would shuffle the training samples, which one process does not.
+    place = {"num_replicas": ranks, "rank": int(os.environ.get("RANK", 0)) if ranks > 1 else 0, "shuffle": False}
+    datasets = {name: TensorDataset(*pair) for name, pair in domains.items()}
+    train = {
+        name: DataLoader(own, 6 // ranks, sampler=DistributedSampler(own, **place)) for name, own in datasets.items()
+    }
+    model, run = cross_learning.FunctionalCrossLearning(**options), trainer(3, precision="64-true", **job(ranks))
+    run.fit(model, train, loaders(domains, 2))
+    predicted = run.predict(model, loaders({"d0": domains["d0"]}, 2))
+    return model.state_dict(), run.test(model, loaders(domains, 2), verbose=False)[0], sum(map(len, predicted))
+
+
+def refusals(ranks):
+    """Each rank's message when the ranks are given other domains or classes, or streams of other lengths."""
+    rank, (x, y), messages = int(os.environ["RANK"]), tensors()["d0"], []
+    for data in (
+        datamodule({f"site{rank}": (x, y)}),
+        datamodule({"a": (x, y + rank)}),
+        loaders({f"site{rank}": (x, y)}, 4),
+        {"a": DataLoader(Stream((x[: 12 - 4 * rank], y[: 12 - 4 * rank])), 4)},
+    ):
+        try:
+            trainer(**job(ranks)).fit(cross_learning.Consensus(), data)
+        except cross_learning.UsageError as error:
+            messages.append(str(error))
+    return messages
+
+
 def noisy(name, ranks, folder, stops):
     """With dropout, BatchNorm, augmentation and workers, stopped and resumed at each of `stops`."""
     statuses = []
@@ -113,6 +152,7 @@ def auto(ranks, folder, stops=(), dropout=True):
 
 def main(ranks):
     results = {name: deterministic(name, ranks) for name in MODELS}
+    results |= {f"loaders {kind}": from_loaders(kind, ranks) for kind in LOADER_KINDS} | {"refusals": refusals(ranks)}
     results["intervals"] = intervals(ranks)
     for name in ("functional", "parametric", "fine_tuning"):
         results[f"{name} whole"] = noisy(name, ranks, f"{name}_whole", [])

@@ -20,10 +20,11 @@ from cross_learning.cli import devices
 from cross_learning.cli.devices import describe_devices
 from cross_learning.cli.options import Options
 from cross_learning.cli.sweeping import _trainers
+from cross_learning.core import Step
 from cross_learning.core.networks.built_in import alexnet
 from cross_learning.sweep.plan import parse_shard
 from cross_learning.training import batch_norm, callbacks
-from cross_learning.training.evaluation import Scoreboard, step_of
+from cross_learning.training.evaluation import Scoreboard
 from cross_learning.training.optimization import Optimization
 from tests.helpers import datamodule, noisy_network, tensors, trainer
 from tests.training.cluster.scenarios import new_model, uneven_data
@@ -107,20 +108,19 @@ def test_few_rows_for_batch_norm_get_a_warning(recwarn):
     model, data = Agnostic(network=noisy_network), datamodule(tensors((64, 64)), batch_size=16)
     trainer().fit(model, data)
     assert not [warning for warning in recwarn if "BatchNorm" in str(warning.message)]
-    model.trainer = SimpleNamespace(world_size=4)
     with pytest.warns(UserWarning, match="about 2 rows of the smallest domain on each of 4 ranks"):
-        batch_norm.warn_of_few_rows(model, steps=8)
+        batch_norm.warn_of_few_rows(model, SimpleNamespace(world_size=4, num_training_batches=8))
     with pytest.warns(UserWarning, match="about 4 rows"):
         trainer().fit(Agnostic(network=noisy_network), datamodule(tensors((64, 64)), batch_size=8))
 
 
 def test_sync_batchnorm_is_refused_where_it_would_drop_an_activation():
     model = nn.Sequential(nn.BatchNorm2d(2))
-    model.trainer = trainer(devices=2, strategy="ddp", plugins=[TorchSyncBatchNorm()])
-    batch_norm.check_conversion(model)
+    run = trainer(devices=2, strategy="ddp", plugins=[TorchSyncBatchNorm()])
+    batch_norm.check_conversion(model, run)
     model.append(timm.layers.BatchNormAct2d(2))
     with pytest.raises(UsageError, match="BatchNormAct2d"):
-        batch_norm.check_conversion(model)
+        batch_norm.check_conversion(model, run)
 
 
 class OneDevice(TorchDispatchMode):
@@ -150,18 +150,20 @@ def test_a_step_keeps_every_tensor_on_the_models_device(name, options, monkeypat
     model.to(meta).method.start()
     batch = data.on_after_batch_transfer(data.transfer_batch_to_device(next(iter(data.train_dataloader())), meta, 0), 0)
     with OneDevice():
-        model.method.objective(step := step_of(model, batch)).backward()
+        model.method.objective(step := Step.of(model, batch)).backward()
         model.method.after_step(step)
-        Scoreboard(model, model.target.metrics[:2]).add(step, batch["weights"])
+        Scoreboard(model, model.target.metrics[:2]).add(step)
         with pytest.raises(AssertionError):
             step.loss.index_add(0, torch.arange(1), step.loss[:1])
 
 
 def test_a_step_count_that_was_stored_unfused_moves_to_the_device():
     optimization, network = Optimization("adamw", 0.1, 0, "constant", None, 1), nn.Linear(1, 1, device="meta")
-    optimizer = optimization.make_optimizer([network], trainer(), None)
+    optimizer = optimization.make_optimizer([network], trainer(), 1e-3)
     optimizer.state[network.weight]["step"] = torch.tensor(3.0)
-    optimization.start_schedule(SimpleNamespace(optimizers=[optimizer]), 0, 1)
+    optimization.start_schedule(
+        SimpleNamespace(optimizers=[optimizer], lr_scheduler_configs=[], max_epochs=1, max_steps=-1), 0, 1
+    )
     assert optimizer.state[network.weight]["step"].is_meta
 
 

@@ -60,3 +60,19 @@ def test_auto_gives_the_answer_of_one_process_and_resumes_bit_for_bit(job):
     for results in job[1]:
         assert_same_state(results["auto"], alone, tolerance=1e-6)
         assert_same_state(results["auto resumed"], job[1][0]["auto whole"])
+
+
+@pytest.mark.parametrize("kind", scenarios.LOADER_KINDS)
+def test_plain_loaders_give_the_multipliers_of_one_process_and_score_every_sample_once(job, kind):
+    state, scores, _ = scenarios.from_loaders(kind, 1)
+    ranks = [results[f"loaders {kind}"] for results in job[1]]
+    assert state["_extra_state"].all() and sum(predicted for _, _, predicted in ranks) == 13
+    for own_state, own_scores, _ in ranks:
+        assert_same_state(own_state, state, tolerance=1e-9)
+        assert own_scores == pytest.approx(scores)
+
+
+def test_ranks_that_disagree_about_their_data_are_all_refused(job):
+    for results in job[1]:
+        causes = ("their domains", "their classes", "their train domains", "differ in length")
+        assert [cause in message for cause, message in zip(causes, results["refusals"], strict=True)] == [True] * 4

@@ -6,22 +6,25 @@ train are the learner's. hold.py has the constraint and the dual step.
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from cross_learning.core.distances import DISTANCES
-from cross_learning.core.factories import Factory
 from cross_learning.core.methods.auto import verdict
 from cross_learning.core.methods.auto.hold import Hold
 from cross_learning.core.methods.auto.learner import Learner, Members
 from cross_learning.core.methods.auto.new_domains import fit_domains
-from cross_learning.core.methods.base import Epoch, Method, Step
+from cross_learning.core.methods.base import DEFAULT_LR, Method, insisting
 from cross_learning.core.networks.building import evaluating
 from cross_learning.core.networks.table import Member, TableNetwork
 from cross_learning.core.ranks import sum_over_ranks
+from cross_learning.core.scores import merit
+from cross_learning.core.spec import DataSpec
+from cross_learning.core.step import Epoch, Step
 from cross_learning.core.task_networks.adapters import TableAdapters
 from cross_learning.errors import require
 
@@ -45,12 +48,11 @@ class Auto(Method):
     Args:
         epsilon: One value for all members in place of their own: 0 pools all domains, and inf lifts the constraint.
         patience: Stop after this many epochs in which no useful member has improved on validation.
-        lr: Scales all step sizes. By default 0.001, or 0.0003 on a backbone's features. The module's `lr` is not
-            used, since it is usually set for another network.
+        lr: In place of the module's `lr`, which scales all step sizes. That one's default becomes 0.0003 on a
+            backbone's features.
     """
 
-    task_networks, weighting, selects_epoch = "adapters", "sample", True
-    lr = 1e-3
+    selects_epoch = True
     weights: Learner
 
     def __init__(self, epsilon: float | None = None, patience: int = 12, lr: float | None = None) -> None:
@@ -60,34 +62,44 @@ class Auto(Method):
         self.patience, self._given_lr, self.findings = patience, lr, dict[str, Any]()
         self._epochs, self._improved_at, self._records = 0, 0, torch.full((len(MEMBERS),), math.inf)
 
-    def network(self, option: Factory | None) -> Factory:
+    def configure(self, options: Mapping[str, Any], spec: DataSpec) -> dict[str, Any]:
+        option, lr_is_given = options["network"], options["lr"] != DEFAULT_LR
+        vectors = isinstance(spec.input_shape, list) and len(spec.input_shape) < 3
         require(
             option in (None, "table", "linear")
-            and (option or len(self.model.spec["input_shape"]) < 3 or self.model.backbone),
+            and (option or vectors or options["backbone"])
+            and not spec.get("dense"),
             "`epsilon` auto trains the network table, or linear, on vectors or on a `backbone`'s features. For "
             "another network give `epsilon` a number, or run a sweep.",
         )
+        require(
+            not lr_is_given or self._given_lr in (None, options["lr"]),
+            "Both `lr` and the method's own lr are given. Keep one.",
+        )
         linear = {"pace": 0.0, "linear_path": True, "on_inputs": 1.0, "on_hidden": 0.0} if option == "linear" else {}
         members = [member._replace(**linear) for _, member in MEMBERS]  # type: ignore[arg-type]
-        return functools.partial(TableNetwork, members=members, width=1 if linear else 64)
-
-    def batch_size(self, rows: int) -> int:
-        """At least four steps an epoch. Steps grow with the rows, and with the count of the domains' numbers."""
-        for_domains = min(rows / 10, self.served.adapters.slopes[0].numel() / 40)
-        return math.ceil(min(rows / 4, max(256, min(4096, 5 * math.sqrt(rows)), for_domains)))
+        chosen: dict[str, Any] = {
+            "network": functools.partial(TableNetwork, members=members, width=1 if linear else 64)
+        }
+        if lr := self._given_lr or (options["backbone"] and not lr_is_given and 3e-4):
+            chosen["lr"] = lr
+        self._by_metric = options["metric"] is not None
+        return chosen | insisting(options, task_networks="adapters", weighting="sample")
 
     def setup(self) -> None:
-        adapters, target = self.model.tasks, self.model.target
+        adapters, target, rows = self.model.tasks, self.model.target, sum(self.model.spec.counts)
         assert isinstance(adapters, TableAdapters)
         adapters.hold = Hold(self.epsilons, adapters.central.num_features, adapters.central.unit)
-        self.lr = self._given_lr or (1e-3 if self.model.backbone is None else 3e-4)
+        # At least four steps an epoch. Steps grow with the rows, and with the count of the domains' numbers.
+        for_domains = min(rows / 10, adapters.slopes[0].numel() / 40)
+        adapters.least_batch = math.ceil(min(rows / 4, max(256, min(4096, 5 * math.sqrt(rows)), for_domains)))
         self.served = Members(adapters)
         self.served.central.mix_weights.copy_(self._first_votes() / self._first_votes().sum())
         self.weights = Learner(self.served)
         self.served.requires_grad_(False)
         self.distance, self._logits = DISTANCES[target.distance], adapters.central.unit != 1
         # A target's loss is a mean over its outputs, and the hold is weighed against a negative log-likelihood.
-        self._loss_scale = 1 if self.model.spec.get("classes") else target.num_outputs / (1 if self._logits else 2)
+        self._loss_scale = 1 if self.model.spec.classes else target.num_outputs / (1 if self._logits else 2)
 
     def _first_votes(self) -> Tensor:
         """The mix starts even, so that a small validation set does not decide alone. A pooled member starts at 0."""
@@ -97,24 +109,32 @@ class Auto(Method):
         """Each member's and row's loss."""
         outputs = self.model.target.restrict(self.served.central.completed(outputs), domains)
         repeated = targets.expand(len(outputs), *targets.shape).flatten(0, 1)
-        return self._loss_scale * self.model.target.loss(outputs.flatten(0, 1), repeated).view(len(outputs), -1)
+        losses = self.model.target.loss(outputs.flatten(0, 1), repeated)
+        require(losses.ndim, "`epsilon` auto needs a `loss` with a value per row. Leave its mean out.")
+        return self._loss_scale * losses.view(len(outputs), -1)
 
     # Training
 
-    @torch.no_grad()
     def begin(self, epoch: Epoch) -> None:
+        if self.model.shared_is_fixed:
+            self._adapt(epoch)
+        elif not self.model.central_trained:
+            self._initialise(epoch)
+
+    @torch.no_grad()
+    def _initialise(self, epoch: Epoch) -> None:
         """Start at the class frequencies, or with the levels half way to the domains' shrunken means."""
         rows = epoch.collect("train", lambda step: {"targets": step.targets, "domains": step.domains})
         central, means = self.served.central, verdict.own_means(self.model, **rows)
-        if counts := self.model.spec.get("class_counts"):
+        if counts := self.model.spec.class_counts:
             logits = (self.model.tensor(counts).sum(0) + 1).log()
             central.biases[-1].add_(logits[1] - logits[0] if central.binary else logits - logits.mean())
         elif means is not None and not self._logits:
-            sizes = self.model.tensor(self.model.spec["counts"])[:, None]
+            sizes = self.model.tensor(self.model.spec.counts)[:, None]
             self.served.adapters.levels.add_(means * sizes / (sizes + 2) / 2 * (self.served.hold.epsilon > 0))
 
     def start(self) -> None:
-        self._counts = self.model.tensor(self.model.spec["counts"])
+        self._counts = self.model.tensor(self.model.spec.counts)
         if self.finished or self.model.position == (0, 0):
             self.weights.restart(self.served)
         self.finished, self._improved_at = False, self._epochs if self.finished else self._improved_at
@@ -139,9 +159,7 @@ class Auto(Method):
         )
         noise = losses / self._loss_scale
         if self._logits:
-            probabilities = (
-                outputs.softmax(2) if self.model.spec.get("classes") and not network.binary else outputs.sigmoid()
-            )
+            probabilities = outputs.softmax(2) if self.model.spec.classes and not network.binary else outputs.sigmoid()
             noise = (probabilities * (1 - probabilities)).mean(2)
         self.weights.moments += sum_over_ranks(features.mT @ (features * real[:, None]))
         self.weights.noise += sum_over_ranks((noise * real).sum(1))[:, None, None]
@@ -150,10 +168,10 @@ class Auto(Method):
         per_epoch = math.ceil(step.epoch_length / step.accumulate)
         self.weights.after_step(self._epochs * per_epoch + step.index // step.accumulate + 1, per_epoch)
 
-    def after_epoch(self, epoch: Epoch) -> dict[str, float]:
+    def after_epoch(self, epoch: Epoch) -> dict[str, Any]:
         with torch.no_grad(), torch.autocast(self._counts.device.type, enabled=False):
             if self.model.shared_is_fixed:
-                self.adapt(epoch)
+                self._adapt(epoch)
                 return {}
             self.weights.after_epoch(self._counts, dual=self._epochs > 0)
             self._epochs += 1
@@ -162,7 +180,8 @@ class Auto(Method):
                 self._finish(epoch)
         hold = self.weights.live.hold
         members = verdict.as_builtins(multiplier=hold.multipliers, distance=hold.distances, member_loss=losses)
-        return {
+        path = self.findings["path"] if self.finished else [{}]
+        return {f"path/{name}": [point[name] for point in path] for name in path[0]} | {
             f"{tag}/member_{k}_epsilon_{self.epsilons[k]:g}": value
             for k, member in enumerate(members)
             for tag, value in member.items()
@@ -197,7 +216,7 @@ class Auto(Method):
         outputs = rows["outputs"].transpose(0, 1) if rows else None
         for _ in range(12 if rows else 0):
             mixes = torch.einsum("mk,kno->mno", (votes + torch.eye(len(votes)).to(votes)) / (votes.sum() + 1), outputs)
-            votes[self.losses(mixes, rows["targets"], rows["domains"]).mean(1).argmin()] += 1
+            votes[self._best_mix(mixes, rows["targets"], rows["domains"])] += 1
         served.central.mix_weights.copy_(votes / votes.sum())
         self.finished, scores = True, {}
         if outputs is not None:
@@ -219,19 +238,27 @@ class Auto(Method):
         differences = verdict.differences(self.model, epoch.exact()["distance"])
         self.findings = {"scores": scores, "path": path[::-1], "differences": differences}
 
-    def adapt(self, epoch: Epoch) -> bool:
+    def _best_mix(self, mixes: Tensor, targets: Tensor, domains: Tensor) -> int:
+        """The one with the best `metric`, if the user has named one, and then with the lowest loss."""
+        model, losses = self.model, self.losses(mixes, targets, domains).mean(1).tolist()
+        if not self._by_metric:
+            return losses.index(min(losses))
+        outputs = model.target.restrict(self.served.central.completed(mixes), domains)
+        scores = [
+            merit(model.selection_metric, model.metric, model.rescale(own), targets, domains, model.target.strata)
+            for own in outputs
+        ]
+        return min(range(len(mixes)), key=lambda k: (-np.nan_to_num(scores[k]), losses[k]))
+
+    def _adapt(self, epoch: Epoch) -> None:
         """Fit the domains that have training rows, and nothing else."""
         rows = epoch.collect("train", lambda s: {"inputs": s.inputs, "targets": s.targets, "domains": s.domains})
         curvature = 1 if not self._logits else 1 / 2 if self.model.target.strata > 2 else 1 / 4
         with evaluating(self.served):
             fit_domains(self.served, self.losses, curvature, rows)
         self.finished = True
-        return True
 
     # Reporting and storing
-
-    def path(self) -> Sequence[Mapping[str, float]]:
-        return self.findings.get("path", [])
 
     def remarks(self, history: list[dict[str, float]]) -> list[str]:
         return verdict.sentences(self.model, self.findings) if self.findings else []

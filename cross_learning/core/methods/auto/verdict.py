@@ -1,25 +1,23 @@
 """What a finished run says about its domains: how much they differ, and what sharing has gained."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from cross_learning.core.model import DomainNetworks
 from cross_learning.core.scores import score_of
 from cross_learning.core.targets import Numbers
 
-if TYPE_CHECKING:
-    from cross_learning.core.model import DomainNetworks
 
-
-def own_means(model: "DomainNetworks", targets: Tensor, domains: Tensor) -> Tensor | None:
+def own_means(model: DomainNetworks, targets: Tensor, domains: Tensor) -> Tensor | None:
     """The outputs that give each domain its mean target or its class frequencies. None for other targets."""
-    count, target = len(model.spec["domains"]), model.target
+    count, target = len(model.spec.domains), model.target
     if isinstance(target, Numbers):
         values = target.standardise(targets)
-    elif model.spec.get("classes"):
+    elif model.spec.classes:
         values = functional.one_hot(targets, target.num_outputs)
     else:
         return None
@@ -33,7 +31,7 @@ def own_means(model: "DomainNetworks", targets: Tensor, domains: Tensor) -> Tens
     return ((sums + values.mean(0)) / (rows[:, None] + 1)).clamp_min(1e-9).log()  # smoothed by one pooled row
 
 
-def compare(model: "DomainNetworks", outputs: dict[str, Tensor], targets: Tensor) -> dict[str, dict[str, float]]:
+def compare(model: DomainNetworks, outputs: dict[str, Tensor], targets: Tensor) -> dict[str, dict[str, float]]:
     """The scores of each predictor's outputs."""
     metrics = [m for m in model.target.metrics if m.name == "log_loss" or m is model.target.metrics[0]]
     return {
@@ -42,18 +40,18 @@ def compare(model: "DomainNetworks", outputs: dict[str, Tensor], targets: Tensor
     }
 
 
-def differences(model: "DomainNetworks", distances: np.ndarray) -> dict[str, Any]:
+def differences(model: DomainNetworks, distances: np.ndarray) -> dict[str, Any]:
     """The root mean square of f_t - g on a domain's own rows, in the target's units: typically, and at most."""
     sizes = np.sqrt(np.nan_to_num(distances) * np.mean(np.square(model.target.std)))
-    sizes *= 2 if len(model.spec.get("classes") or []) == 2 else 1  # so that it is the change in the log odds
-    most = {model.spec["domains"][t]: float(sizes[t]) for t in np.argsort(-sizes, kind="stable")[:3]}
-    return {"typical": float(np.sqrt(np.average(sizes**2, weights=model.spec["counts"]))), "most": most}
+    sizes *= 2 if len(model.spec.classes or []) == 2 else 1  # so that it is the change in the log odds
+    most = {model.spec.domains[t]: float(sizes[t]) for t in np.argsort(-sizes, kind="stable")[:3]}
+    return {"typical": float(np.sqrt(np.average(sizes**2, weights=model.spec.counts))), "most": most}
 
 
-def sentences(model: "DomainNetworks", found: dict[str, Any]) -> list[str]:
+def sentences(model: DomainNetworks, found: dict[str, Any]) -> list[str]:
     """The findings, for a user."""
     lines = []
-    if len(model.spec["domains"]) > 1:
+    if len(model.spec.domains) > 1:
         if isinstance(model.target, Numbers):
             unit = f"in the target's units (its standard deviation is {np.mean(model.target.std):.3g})"
         else:

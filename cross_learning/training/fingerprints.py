@@ -1,14 +1,12 @@
 """Refuse to score what a model was trained on. Samples and users are known by 64-bit fingerprints."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from cross_learning.errors import require
 
-STAGES = ("train", "val", "test")
 _NONE = torch.empty(0, dtype=torch.int64)
 
 
@@ -22,11 +20,6 @@ def refuse_seen(ids: Tensor, seen: Tensor, what: str) -> None:
     )
 
 
-def split_of(data: Any) -> dict[str, Tensor]:
-    """Each stage's fingerprints. There are none for a datamodule that does not give them."""
-    return {stage: data.sample_ids(stage) if hasattr(data, "sample_ids") else _NONE for stage in STAGES}
-
-
 @dataclass
 class SeenSamples:
     """The split of a model's own run, and every sample that its weights have been trained on, in any run."""
@@ -34,28 +27,27 @@ class SeenSamples:
     split: dict[str, Tensor] = field(default_factory=dict)
     trained_on: Tensor = _NONE
 
-    def start_training(self, data: Any, inherited: bool) -> None:
+    def start_training(self, split: dict[str, Tensor], inherited: bool) -> None:
         """Record a run's split. With `inherited` weights, its held-out samples must be new to them."""
-        split = split_of(data)
         for stage in ("val", "test") if inherited and not self.split else ():
             seen = int(torch.isin(split[stage], self.trained_on).sum())
             require(not seen, f"`start_from` was trained on {seen} of these {stage} samples. Keep its split and draw.")
         self.split, self.trained_on = split, torch.cat([self.trained_on, split["train"]]).unique()
 
-    def check_same_split(self, data: Any) -> None:
+    def check_same_split(self, split: dict[str, Tensor]) -> None:
         """Refuse to resume on another split."""
-        for stage, ids in split_of(data).items() if self.split else ():
+        for stage, ids in split.items() if self.split else ():
             require(
                 torch.equal(ids, self.split[stage]),
                 f"The {stage} samples are not those of the checkpoint, and a run cannot change its split. Restore "
                 "the data and its options, or start a new run.",
             )
 
-    def check_unseen(self, data: Any, stage: str, new_data: bool) -> None:
+    def check_unseen(self, now: dict[str, Tensor], stage: str, new_data: bool) -> None:
         """Refuse to score a stage with samples that were trained on, or that may be such samples after an edit."""
         if not self.split:
             return
-        now, train = split_of(data), self.split["train"]
+        train = self.split["train"]
         stated_in_both = train[torch.isin(train, self.split[stage])]  # the run has already reported these
         refuse_seen(
             now[stage][~torch.isin(now[stage], stated_in_both)], self.trained_on, f"{stage} samples were trained on"

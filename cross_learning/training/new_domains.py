@@ -1,0 +1,97 @@
+"""Domains that a model was not trained on: add them, fit them, and score those that a run held out."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+
+from cross_learning.errors import UsageError, require
+from cross_learning.training.collapse import CollapseWatch
+from cross_learning.training.evaluation import Scoreboard, epoch_over
+from cross_learning.training.feeds import Managed, ManagedFeed
+from cross_learning.training.fingerprints import refuse_seen
+from cross_learning.training.launchers import outside_srun
+from cross_learning.training.loaders import spec_with_domains
+from cross_learning.training.model import TrainableModel
+
+HELD_OUT = "held_out"
+_NOTHING_BUT_TRAINING = ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary")
+
+
+def _spec_for(model: TrainableModel, data: Managed | Mapping[str, Any]) -> Mapping[str, Any]:
+    if isinstance(data, Mapping):
+        return spec_with_domains(model.spec, data)
+    data.adopt(model.spec, new_domains=True)
+    return data.spec
+
+
+def add_domains(model: TrainableModel, data: Managed | Mapping[str, Any]) -> list[str]:
+    """Add the domains that only the data has, each equal to the central network, and return their names."""
+    spec, known = _spec_for(model, data), set(model.spec.domains)
+    if new := [name for name in spec["domains"] if name not in known]:
+        dtype, earlier = model.normalize.scale.dtype, copy.deepcopy(model)
+        per_domain = isinstance(model.hparams.get("epsilon"), list | dict)
+        bounds = dict(zip(model.spec.domains, model.epsilon.tolist(), strict=True)) if per_domain else None
+        model.inherit(earlier, spec, epsilon_by_domain=bounds)
+        model.to(earlier.device, dtype).train(earlier.training)
+    return new
+
+
+def adapt(model: TrainableModel, data: Any, epochs: int) -> list[str]:
+    """Add the data's domains and fit them to all its samples, leaving the rest of the model as it is."""
+    require(isinstance(data, Managed | Mapping), "adapt needs a dict of loaders, or a datamodule of this package.")
+    if isinstance(data, Managed) and data.hparams.get("hold_out"):
+        data = data.held_out("train")
+        require(len(data.sample_ids("train")), "The held-out domains have no training samples. Mark some as train.")
+    if feed := ManagedFeed(data) if isinstance(data, Managed) else None:
+        data.use_all_for("train")
+    counts, spec = dict(zip(model.spec.domains, model.spec.counts, strict=True)), _spec_for(model, data)
+    given = dict(zip(spec["domains"], spec["counts"], strict=True))
+    if known := [name for name in counts if given.get(name)]:
+        raise UsageError(
+            f"The model already has the domain {known[0]!r}, and adapt only adds new ones. Remove the samples of known "
+            "domains, or train on all their samples, old and new, with `start_from`."
+        )
+    run = (model.seen.split, model.position, model.history, model.collapse, model.method.finished, model.intervals)
+    new, model.method.finished = add_domains(model, data), model.tasks is None
+    if feed:
+        feed.attach(model, model.device)
+        model.method.begin(epoch_over(model, feed))
+        model.seen.trained_on = torch.cat([model.seen.trained_on, data.sample_ids("train")]).unique()
+    if not model.method.finished:
+        _train(model, data, epochs)
+    model.seen.split, model.position, model.history, model.collapse, model.method.finished, model.intervals = run
+    model.spec.counts = [counts[name] if name in counts else given[name] for name in model.spec.domains]
+    return new
+
+
+def _train(model: TrainableModel, data: Any, epochs: int) -> None:
+    model.position, model.history, model.collapse, training = (0, 0), [], CollapseWatch(), model.training
+    options: dict[str, Any] = dict.fromkeys(_NOTHING_BUT_TRAINING, False)
+    options["precision"] = "64-true" if model.loss_dtype == torch.float64 else "32-true"
+    Trainer(max_epochs=epochs, accelerator=model.device.type, devices=1, plugins=outside_srun(), **options).fit(
+        model, data
+    )
+    model.train(training)
+
+
+def score_held_out(model: TrainableModel, data: Any, all_samples: bool) -> dict[str, float]:
+    """Tags as those of `test`, under held_out/. Domains that the model lacks are served by its central network."""
+    holds_out = isinstance(data, Managed) and (data.hparams["hold_out"] or data.held_out_domains())
+    require(holds_out, "No domain is held out. Name some under `hold_out`.")
+    require(model.seen.split, "The model is untrained. Fit it first, or give a checkpoint.")
+    part = data.held_out("all" if all_samples else "test")
+    part.adopt(model.spec, new_domains=True)
+    require(len(part.sample_ids("test")), "The held-out domains have no test samples. Raise `test_fraction`.")
+    refuse_seen(part.sample_ids("test"), model.seen.trained_on, "held-out samples were trained on")
+    if unknown := part.spec["domains"] != model.spec.domains:
+        require(
+            model.has_centre,
+            "Held-out domains need a trained central network, and this model has none. Give a finite `epsilon`.",
+        )
+        add_domains(model := copy.deepcopy(model), part)
+    model.attach(part, model.device)
+    board = Scoreboard(model, model.reported_metrics(), central=not unknown).add_all(part, part.test_dataloader())
+    return board.scores(HELD_OUT, distances=False) | board.by_domain(HELD_OUT)
