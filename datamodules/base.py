@@ -217,9 +217,9 @@ class SplitDataModule(LightningDataModule, abc.ABC):
         if stage not in ("train", "test"):
             raise DataError(f"stage is {stage!r}. Give train or test.")
         self._only_stage = stage
-        if self._model_spec is None:
-            self._forget("_samples", "_order")
-        self._forget("spec", "_stages")
+        self._forget("spec", "_samples", "_stages", "_order")
+        if self._model_spec is not None:  # again, since no domain starts too late any more
+            self.adopt(self._model_spec, new_domains=True)
 
     def held_out(self, part: Part) -> Self:
         """The domains under `hold_out` alone: their "train" samples to train on, or their "test" or "all" to score."""

@@ -169,13 +169,21 @@ def _check_categories(table: Table, name: str, count: int) -> None:
         table.notes.append(f"{name!r} is read as categories. To learn from its words, list it under `text`.")
 
 
+def _are_levels(table: Table, name: str) -> bool:
+    """Whether a few numbers stand beside words that recur, as the steps of a scale do. A slip does not recur."""
+    if table.plain_numbers(name) is not None or len(counts := table.present(name).drop_null().value_counts()) > 20:
+        return False
+    levels = [level for level in counts.to_pylist() if level["counts"] >= 3]
+    return any(not is_number(level["values"]) and not _DECORATED.fullmatch(level["values"]) for level in levels)
+
+
 def _guess_kind(table: Table, name: str) -> tuple[str, bool]:
     """The kind, and whether the column is categories only because its numbers look like codes."""
     if table.type_of(name) == "category":
         return "category", False
     if holds_dates(table, name):
         return "date", False
-    if not holds_numbers(table, name):
+    if not holds_numbers(table, name) or _are_levels(table, name):
         return "category", False
     postcode = _POSTCODE.fullmatch(name_key(name)) and all_match(table.present(name), r"^[0-9]+(\.0|[- ][0-9]+)?$")
     if table.rules.reader.finds_identifiers and (postcode or _has_leading_zeros(table, name)):

@@ -28,7 +28,7 @@ from datamodules.tables.text import Encoding, files_in_zip, plain_name, read_tex
 Source: TypeAlias = str | Path | pd.DataFrame
 PARQUET = (".parquet", ".pq")
 _SUFFIXES = (".csv", ".tsv", ".tab", ".psv", ".txt", ".dat", ".data", *PARQUET, *workbooks.SUFFIXES)
-_ASIDE = re.compile(r"(\.|~\$).*|_[^.=]*|(readme|licen[cs]e)([-_. ].*)?\.txt", re.IGNORECASE)
+_ASIDE = re.compile(r"(\.|~\$).*|_[^.=]*|(readme|licen[cs]e)(([-_. ].*)?\.(txt|md))?", re.IGNORECASE)
 _LOGS = {"Delta": "_delta_log", "Iceberg": "metadata/*.metadata.json", "Hudi": ".hoodie"}
 
 

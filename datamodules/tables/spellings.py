@@ -18,7 +18,7 @@ from datamodules.tables.table import Distinct, Table
 _AS_FLOAT = re.compile(r"(-?[0-9]+)[.,](?:0{1,2}|0{4,})")  # three zeros may be thousands
 _AS_POWER = re.compile(r"[1-9](?:\.[0-9]+)?e\+[01][0-9]")  # R writes 100000 as 1e+05
 _NUMBER = re.compile(r"[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:e[-+]?[0-9]{1,3})?")
-TRUTHS = dict.fromkeys(("true", "yes", "t", "y", "1"), True) | dict.fromkeys(("false", "no", "f", "n", "0"), False)
+TRUTHS = dict.fromkeys(("true", "yes", "1"), True) | dict.fromkeys(("false", "no", "0"), False)
 _CODE = re.compile(r"[A-Z]{2,5}|[a-z]{2}")
 _DECIMAL_COMMA = re.compile(r",(?![0-9]{3}$)")
 

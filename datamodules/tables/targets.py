@@ -16,6 +16,7 @@ from datamodules.tables.table import Table
 
 _MOST_NUMBERED_CLASSES = 20
 _UNTRAINABLE = 1e6  # a target this many ranges away leaves the others no digits in float32
+_ANSWERS = TRUTHS | {"y": True, "t": True, "n": False, "f": False}
 
 
 class Targets(NamedTuple):
@@ -115,7 +116,7 @@ def read_labels(table: Table, names: Sequence[str]) -> Targets:
 
 
 def _read_label(table: Table, name: str) -> np.ndarray:
-    column, answers = table.distinct(name), TRUTHS | dict.fromkeys(table.rules.markers("number"), np.nan)
+    column, answers = table.distinct(name), _ANSWERS | dict.fromkeys(table.rules.markers("number"), np.nan)
     found = []
     for cell in column.texts:
         answer = re.sub(r"^(-?[0-9]+)[.,]0+$", r"\1", cell).casefold()  # pandas writes 1.0 in a column with gaps

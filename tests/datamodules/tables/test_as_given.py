@@ -5,11 +5,15 @@ from fractions import Fraction
 from pathlib import Path
 
 import numpy as np
+import onnx
+import onnxruntime
 import pandas as pd
 import pyarrow as pa
 import pytest
 
 from cross_learning.estimators.frames import as_frame, heading_of
+from cross_learning.export import raw_columns
+from cross_learning.export.graph import ML_OPSET, OPSET, Graph, declared
 from cross_learning.files import write_csv
 from datamodules import DataError, RatingsDataModule
 from datamodules.tables import dates
@@ -130,6 +134,36 @@ def test_spellings_that_belong_to_different_sites_are_one_name():
 def test_true_typed_in_two_ways_is_one_value(name, other):
     mixed = plots().assign(**{name: [*cycled("True", "False", rows=20), *cycled(*other, rows=40)]})
     assert served(read(mixed)) == served(read(plots().assign(**{name: cycled("True", "False")})))
+
+
+def test_a_second_grouping_and_a_scale_with_words_are_categories():
+    data = read(plots().assign(family=[f"f{i % 45}" for i in range(60)], rung=cycled("1", "1", "2", "3", "APPR")))
+    assert (column(data, "family")["categories"], column(data, "rung")["categories"]) == (45, 4)
+
+
+def test_letters_are_no_truths():
+    assert read(plots().assign(y=cycled("F", "N", "T"))).spec["classes"] == ["F", "N", "T"]
+
+
+def test_the_exported_nodes_encode_as_the_reader_does():
+    frame = typed(90).assign(kind=np.repeat(["AA", "Aa", "NA"], 30), depth=np.sin(np.arange(90)) + 1e10)
+    at = pd.Series(pd.date_range("2024-03-01", periods=90, freq="min", tz="Asia/Tokyo"))
+    spec, graph = opened(frame.assign(at=at)).spec, Graph()
+    graph.rename(raw_columns.encode(graph, spec)[0], "out")
+    feed = {
+        name: frame[name].to_numpy(float if name in ("width", "depth") else object) for name in frame if name != "y"
+    }
+    feed["at"] = np.array([*at.dt.tz_convert("UTC").dt.strftime("%FT%TZ")[:-1], "2024-03-01 01:29"], object)
+    inputs = [declared(name, "STRING" if cells.dtype == object else "DOUBLE", "rows") for name, cells in feed.items()]
+    model = onnx.helper.make_model(
+        onnx.helper.make_graph(graph.nodes, "columns", inputs, [declared("out", "FLOAT", "rows", "inputs")]),
+        opset_imports=[onnx.helper.make_opsetid("", OPSET), onnx.helper.make_opsetid("ai.onnx.ml", ML_OPSET)],
+        ir_version=10,
+    )
+    (found,) = onnxruntime.InferenceSession(model.SerializeToString()).run(None, feed)
+    found = (found - spec["input_mean"]) / spec["input_std"]
+    np.testing.assert_allclose(found[:-1], standardised(frame.assign(at=at), spec)[:-1], atol=1e-4)
+    assert np.isnan(found[-1, 0])  # a time without a zone would be Tokyo's
 
 
 def test_classes_that_are_numbers_go_by_value():

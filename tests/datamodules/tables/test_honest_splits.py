@@ -81,6 +81,9 @@ def test_a_site_that_starts_after_the_cut_off_is_held_out_as_a_new_one():
     data = opened(histories(), time="day")
     assert data.spec["domains"] == ["also", "early", "long", "newer"] and min(data.spec["counts"]) > 0
     assert data.held_out_domains() == ["newest"] and len(data.held_out("all").sample_ids("test")) == 5
+    data.adopt(data.spec)
+    data.use_all_for("train")
+    assert data.spec["domains"][-1] == "newest" and data.spec["counts"] == [100, 50, 100, 28, 5]
     everything = opened(histories(), time="day", test_fraction=0)
     assert len(everything.spec["domains"]) == 5 and UNUSED not in everything._stages
 
