@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 import numpy as np
+import pyarrow as pa
 
 from datamodules.errors import DataError, some
 from datamodules.ratings.ratings import Ratings as Ratings
@@ -93,7 +94,9 @@ def _detect_format(path: Path, encoding: Encoding) -> Format:
 def _movielens(path: Path, rules: Rules, encoding: Encoding) -> Ratings:
     columns = ["user", "item", "rating", "time"]
     table = _table(path, rules, encoding, columns)
-    _checked(table, slice(2), lambda ids: (ids >= 0) & (ids % 1 == 0), "a whole number")
+    ids = _checked(table, slice(2), lambda ids: (ids >= 0) & (ids % 1 == 0), "a whole number")
+    if rules.reader.names_in_context:  # 7.0 is the item 7 of u.item
+        table.data |= {name: pa.chunked_array([ids[:, i].astype(np.int64)]) for i, name in enumerate(columns[:2])}
     _checked(table, slice(2, 3), lambda stars: (stars >= 1) & (stars <= 5), "from 1 to 5")
     return replace(from_triples(table, Headings()), titles=titles_in(path.with_name("u.item"), "|"))
 

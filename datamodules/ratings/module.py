@@ -51,7 +51,7 @@ class RatingsDataModule(LightningDataModule):
         item_column: Heading in a plain CSV.
         rating_column: Heading in a plain CSV. Higher is better. With null, or no such column, each row is a click.
         decimal: The decimal mark, where the file leaves it in doubt.
-        encoding: By default Unicode, or else Windows-1252.
+        encoding: The text encoding, if it is not Unicode, such as cp1252.
         max_items: Keep the items that most training users have rated.
         max_users: Train on at most this many users, and validate on at most as many. Pairwise test users stay the same.
         split_seed: Seed of the split and of the halves.

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from datamodules.errors import DataError
+from datamodules.errors import Aside, DataError
 from datamodules.names import name_key
 from datamodules.samples import STAGE_NAMES
 from datamodules.tables import dates, wild
@@ -145,7 +145,7 @@ def guess_feature(table: Table, name: str, is_time: bool = False) -> Feature:
         first, last = (dates.written(end.reduce(feature.values)) for end in (np.fmin, np.fmax))
         order = {None: "", True: ", with the day first", False: ", with the month first"}[feature.settings["day_first"]]
         hint = "" if is_time else " To test on the latest rows, name it as `time`."
-        table.notes.append(f"{name!r} is read as dates from {first} to {last}{order}.{hint}")
+        table.notes.append(Aside(f"{name!r} is read as dates from {first} to {last}{order}.{hint}"))
     elif is_code:
         table.notes.append(
             f"{name!r} looks like codes, and is read as categories. For amounts, list it under `numeric`."

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from datamodules.errors import DataError, some
+from datamodules.errors import Aside, DataError, some
 from datamodules.names import name_key
 from datamodules.samples import Samples, fingerprints
 from datamodules.split import linked
@@ -177,7 +177,7 @@ def _with_copies(
         return groups
     count = len(table) - len(np.unique(linked(copies)))
     what = "are copies of others" + ", or of their text" * bool(texts)
-    table.notes.append(f"{count:,} rows {what}. A drawn split keeps them together.")
+    table.notes.append(Aside(f"{count:,} rows {what}. A drawn split keeps them together."))
     return linked(copies if groups is None else [groups, *copies])
 
 
@@ -211,7 +211,7 @@ def _read_times(table: Table, name: str | None, features: Features) -> np.ndarra
 def _notes_on_gaps(features: Features) -> list[str]:
     counts = {f.heading: int(np.isnan(f.values).sum()) for f in features.values() if f.kind != "category"}
     return [
-        f"{name!r} is missing in {n:,} {'row, which gets' if n == 1 else 'rows, which get'} the training mean."
+        Aside(f"{name!r} is missing in {n:,} {'row, which gets' if n == 1 else 'rows, which get'} the training mean.")
         for name, n in counts.items()
         if n
     ]

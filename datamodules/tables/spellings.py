@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from datamodules.errors import some
+from datamodules.errors import Aside, some
 from datamodules.names import cased_key, name_key, natural_order
 from datamodules.tables.rules import Role
 from datamodules.tables.table import Distinct, Table
@@ -178,7 +178,7 @@ def _note_spellings(table: Table, name: str, groups: dict[str, list[str]]) -> No
         alike[name_key(key) if (value := value_of(key)) is None else value].append(texts[0])
     if apart := [texts for texts in alike.values() if len(texts) > 1]:
         table.notes.append(
-            f"In {name!r}, {some(apart[0])} are kept apart.{more(apart)} If they are one value, spell them alike."
+            Aside(f"In {name!r}, {some(apart[0])} are kept apart.{more(apart)} If they are one, spell them alike.")
         )
 
 

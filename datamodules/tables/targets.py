@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from datamodules.errors import DataError
+from datamodules.errors import Aside, DataError
 from datamodules.names import name_key, natural_order
 from datamodules.tables import fingerprints, numbers, wild
 from datamodules.tables.delimited import text_column
@@ -96,7 +96,7 @@ def read_classes(table: Table, name: str, known: Sequence[str] = ()) -> Targets:
         shown = list(map(whole, shown))
         if changed := [text for text in names.shown if text not in shown]:
             table.notes.append(
-                f"The classes in {name!r} are whole numbers, so {changed[0]!r} is written {whole(changed[0])!r}."
+                Aside(f"The classes in {name!r} are whole numbers, so {changed[0]!r} is written {whole(changed[0])!r}.")
             )
     # Where that tells them apart, numbered classes are known by their numbers, so that no spelling moves the split.
     every = list(dict.fromkeys([*known, *shown]))

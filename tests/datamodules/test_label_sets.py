@@ -29,7 +29,14 @@ def datasets(targets, **options):
 def test_integer_vectors_are_label_sets(dtype):
     data = datasets(torch.tensor(VECTORS, dtype=dtype))
     assert by_row(data).tolist() == VECTORS
-    assert data.spec == {"domains": ["a"], "classes": None, "labels": ["0", "1"], "counts": [3], "input_shape": [3]}
+    assert data.spec == {
+        "reading": {"version": 3},
+        "domains": ["a"],
+        "classes": None,
+        "labels": ["0", "1"],
+        "counts": [3],
+        "input_shape": [3],
+    }
 
 
 def test_named_labels_may_be_unknown():

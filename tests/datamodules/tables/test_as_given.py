@@ -261,6 +261,11 @@ def test_a_stray_byte_is_refused_with_its_line():
             data.notes()
 
 
+def test_movielens_ids_with_a_point_are_whole():
+    Path("u.data").write_text("1.0\t7.0\t5.0\t9.0\n")
+    assert RatingsDataModule("u.data").ratings.items == ["7"]
+
+
 def test_numbers_are_written_as_typed_and_formulas_as_text():
     numbers, formulas = ["+4412", "-1e-5", "-3,5", "-1 234.5", "-5%"], ["=1", "-1+2", "+A1", "@x", "-1e5*A1"]
     write_csv(Path("t.csv"), [[cell] for cell in ["cell", *numbers, *formulas]])
