@@ -32,6 +32,8 @@ _TORCH_IGNORES = -100
 def infer_spec(batches: Mapping[str, Sequence[Any]], options: Mapping[str, Any]) -> LoaderSpec:
     """The spec of some domains' batches, but for `domains` and `counts`, under the model's options.
 
+    Beside those, `listed_classes` are the names that the Datasets give, which serve if they are as many as the outputs.
+
     It takes the first way to read a batch under which the network's outputs fit the targets of every domain.
     """
     errors, first = [], next(iter(batches.values()))[0]
@@ -42,7 +44,7 @@ def infer_spec(batches: Mapping[str, Sequence[Any]], options: Mapping[str, Any])
             f"A batch has no targets. Give (inputs, targets), or a dict with them under one of {TARGET_KEYS}.",
         )
         values = _known_values([targets for _, _, targets in pairs], _ignore_index(options))
-        for width in _widths(pairs[0][2], values, options["classes"]):
+        for width in _widths(pairs[0][2], values, options["classes"] or options["listed_classes"]):
             try:
                 return _tried(fields, pairs, values, width, options)
             except UsageError as error:
@@ -76,7 +78,7 @@ def _known_values(targets: Sequence[Any], ignore_index: int | None) -> Tensor:
 def _widths(targets: Any, values: Tensor, classes: Sequence[str] | None) -> list[int]:
     """The numbers of outputs to ask of a function that builds the network."""
     if classes:
-        return [len(classes)]
+        return [len(classes), 1]
     if not isinstance(targets, Tensor):
         return [1]
     as_classes = [] if targets.is_floating_point() else [int(max([1, *values[-1:].tolist()])) + 1]
@@ -113,6 +115,8 @@ def _tried(
                 spec |= _targets(outputs, targets, values, layer, options)
                 spec.setdefault("num_outputs", width)
                 spec |= _names(spec, options)
+                if spec.labels and network and layer:
+                    _require_logits(network, layer, inputs)
                 target = make_target(spec, options["target"], options["loss"], options["class_weights"])
             target.loss(target.as_rows(outputs.float()), target.prepare(targets, torch.float32, check=True))
         except UsageError as error:
@@ -137,6 +141,12 @@ def _outputs(network: nn.Module, inputs: Any) -> Tensor:
     return probe(network, inputs).cpu()
 
 
+def _require_logits(network: nn.Module, last: nn.Module, inputs: Any) -> None:
+    with last.register_forward_hook(lambda _, args, outputs: torch.full_like(outputs, -9)):
+        squashed = _outputs(network, inputs).min() > 0
+    require(not squashed, "the network ends in a sigmoid, and labels need logits. Move the sigmoid into your `loss`.")
+
+
 def _targets(outputs: Tensor, targets: Any, values: Tensor, layer: Any, options: Mapping[str, Any]) -> dict[str, Any]:
     """What kind of targets these are, by how their shape fits that of the outputs, which `layer` has made."""
     made, given, asked = list(outputs.shape[1:]), row_shapes(targets), options["target"]
@@ -147,7 +157,11 @@ def _targets(outputs: Tensor, targets: Any, values: Tensor, layer: Any, options:
         axes = ([-1, 1] if isinstance(layer, nn.Linear) else [1, -1]) if len(made) > 1 else [1] * len(made)
         ignores = entries["ignore_index"] is not None or bool((targets.float() == _TORCH_IGNORES).any())
         if _squeezed(made) == _squeezed(given):
-            binary = bool(((values == 0) | (values == 1)).all())
+            binary = bool(((values == 0) | (values == 1)).all()) or "logits" in repr(options["loss"]).lower()
+            require(
+                asked or values.any() or not targets.is_floating_point(),
+                "the first targets are all 0, and may be masks or numbers. Set `target` to label_sets or numbers.",
+            )
             if asked or binary or targets.is_floating_point() or options["loss"]:
                 axis = next((axis for axis in axes if layer is None or outputs.shape[axis] == len(layer.weight)), None)
                 entries["target_kind"] = asked or ("label_sets" if binary else "numbers")
@@ -171,7 +185,8 @@ def _squeezed(shape: Sequence[int]) -> list[int]:
 
 def _names(spec: LoaderSpec, options: Mapping[str, Any]) -> dict[str, Any]:
     """The entries that name an element's outputs."""
-    names = options["classes"] or [str(number) for number in range(spec.num_outputs)]
+    listed = options["listed_classes"] if len(options["listed_classes"]) == spec.num_outputs else []
+    names = options["classes"] or listed or [str(number) for number in range(spec.num_outputs)]
     if spec.target_kind == "numbers":
         return {"target_mean": [0.0] * spec.num_outputs, "target_std": [1.0] * spec.num_outputs}
     require(

@@ -84,6 +84,8 @@ class LoaderSpec(DataSpec):
     """Where a batch holds its inputs and its targets."""
     numbered = Entry(False)
     """Whether the loaders' keys were integers, which are then the domains' names and not their indices."""
+    unsized = Entry(False)
+    """Whether some Dataset has no length, so that `counts` say nothing."""
     target_kind = Entry("")
     """A built-in target's name, or "" if only the user's loss can relate the outputs to the targets."""
     target_shape = Entry[list[int]]([])

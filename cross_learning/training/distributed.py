@@ -29,7 +29,8 @@ def check_ranks_agree(own: Mapping[str, Any]) -> None:
 
 def _padded_sampler(loader: Any) -> tuple[Any, int]:
     """A loader's sampler, if that repeats a sample on this rank to even out the ranks, and the samples without it."""
-    sampler = getattr(getattr(loader, "batch_sampler", None) or loader, "sampler", None)
+    batches = getattr(loader, "batch_sampler", None)
+    sampler = getattr(loader if batches is None else batches, "sampler", None)
     if sampler is None or type(sampler) not in (DistributedSampler, DistributedSamplerWrapper):
         return None, 0
     real = len(range(sampler.rank, len(sampler.dataset), sampler.num_replicas))

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch import Trainer
-from lightning.pytorch.utilities import move_data_to_device
+from lightning.pytorch.utilities import move_data_to_device, rank_zero_info
 from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor, nn
 
@@ -59,65 +59,58 @@ class LoaderFeed(Feed):
         stage, loaders = next(iter(self._given.items()))
         if earlier is not None:
             return spec_with_domains(earlier, loaders)
-        classes = options["classes"] or _listed_classes(loaders)
-        options = {**options, "classes": list(map(str, range(classes) if isinstance(classes, int) else classes))}
-        batches = self._first_batches(stage, must_count=not classes and not isinstance(options["network"], nn.Module))
+        classes = options["classes"] or []
+        classes = list(map(str, range(classes) if isinstance(classes, int) else classes))
+        listed = [] if classes else _listed_classes(loaders)
+        batches = self._first_batches(stage, not (classes or listed or isinstance(options["network"], nn.Module)))
         with torch.random.fork_rng(devices=[]):
-            spec = infer_spec(batches, options)
-        require(
-            options["weighting"] != "sample" or all(_length(loader) for loader in loaders.values()),
-            "With this `weighting` or method, each domain's size must be known. Give the Datasets a __len__.",
-        )
+            spec = infer_spec(batches, {**options, "classes": classes, "listed_classes": listed})
+        each = " for each element" * spec.dense
+        rank_zero_info(f"The targets are read as {spec.target_kind or 'those of your loss'}{each}.")
+        spec.unsized = not all(map(_length, loaders.values()))
         spec.numbered = all(isinstance(name, int) for name in loaders)
         by_rank = ranks.of_all_ranks(spec_with_domains(spec, loaders))
         return max(by_rank, key=lambda own: own["num_outputs"])  # each rank has seen other batches
 
     def _first_batches(self, stage: str, must_count: bool) -> dict[str, list[Any]]:
-        """One of each domain, or a few if the number of classes must be read off them, but never a whole loader."""
+        """One of each domain, or a few if the number of classes must be read off them: up to a quarter of them."""
         loaders, batches = self._given[stage], dict[str, list[Any]]()
-        lengths = [sized_len(loader) or 0 for loader in loaders.values()]
+        lengths = [sized_len(loader) or 16 for loader in loaders.values()]
         limits = [min(max(length // 4, 1), _BATCHES_TO_COUNT_CLASSES) if must_count else 1 for length in lengths]
         with isolate_rng():
-            for name, batch in itertools.chain.from_iterable(self._batches(stage, loaders, limits)):
+            for name, batch in self._batches(stage, loaders, limits):
                 batches.setdefault(str(name), []).append(move_data_to_device(batch, "cpu"))
         for name in loaders:
             require(str(name) in batches, f"The {stage} loader of {name!r} {_EMPTY}")
         return batches
 
-    def _batches(
-        self, stage: str, loaders: Mapping[Any, Any], limits: Sequence[Any]
-    ) -> Iterator[list[tuple[Any, Any]]]:
+    def _batches(self, stage: str, loaders: Mapping[Any, Any], limits: Sequence[Any]) -> Iterator[tuple[Any, Any]]:
         """Names and batches, after the user's transfer hooks, which get them grouped as in Lightning's loops."""
         streams = [itertools.islice(internals.apart(own), n) for own, n in zip(loaders.values(), limits, strict=True)]
         if stage == "train":
             for batches in itertools.zip_longest(*streams):
                 together = {name: batch for name, batch in zip(loaders, batches, strict=True) if batch is not None}
-                yield list(internals.to_device(self._trainer, together, 0).items())
+                yield from internals.to_device(self._trainer, together, 0).items()
         for number, (name, stream) in enumerate(zip(loaders, streams, strict=True) if stage != "train" else ()):
-            yield from ([(name, internals.to_device(self._trainer, batch, number))] for batch in stream)
+            yield from ((name, internals.to_device(self._trainer, batch, number)) for batch in stream)
 
     def attach(self, model: DomainNetworks, device: torch.device) -> None:
-        known = model.spec.domains
+        known = dict(zip(model.spec.domains, model.spec.counts, strict=True))
         for stage, loaders in self._given.items():
-            names = [str(name) for name in loaders if name is not None or stage != "predict"]
-            if unknown := [name for name in names if name not in known]:
+            names = {str(name) for name in loaders if name is not None or stage != "predict"}
+            if unknown := sorted(names - known.keys()):
                 raise UsageError(
-                    f"The {stage} loaders have the domain {unknown[0]!r}, and the model was given only {known[:20]} to "
-                    f"train on. Correct the name, train on that domain too, {START_ANEW}"
+                    f"The {stage} loaders have the domain {unknown[0]!r}, and the training data had only "
+                    f"{list(known)[:20]}. Correct the name, train on that domain too, or add it with adapt."
                 )
-            missing = [
-                name for name, count in zip(known, model.spec.counts, strict=True) if count and name not in names
-            ]
-            require(
-                stage != "train" or not missing, f"The training loaders lack {missing[:20]}. Add them, {START_ANEW}"
-            )
+            missing = [name for name in known if known[name] and name not in names and stage == "train"]
+            require(not missing, f"The training loaders lack {missing[:20]}. Add them, {START_ANEW}")
         require(model.tokenizer is None, "The model was trained on a table with text. Give it a TableDataModule.")
 
     def check_epochs(self, model: DomainNetworks, trainer: Trainer) -> None:
+        ends = math.isfinite(trainer.num_training_batches) or (trainer.max_epochs or -1) > 0
         require(
-            math.isfinite(trainer.num_training_batches)
-            or (trainer.max_epochs or -1) > 0
-            or internals.finds_lr(trainer),
+            ends or internals.finds_lr(trainer),
             "The multipliers move at an epoch's end, and these loaders have no length. Give the Trainer max_epochs if "
             "they end, and limit_train_batches as an epoch's length if they do not.",
         )
@@ -140,36 +133,20 @@ class LoaderFeed(Feed):
 
     def _step(self, model: DomainNetworks, stage: str, batches: Mapping[Any, Any], index: int) -> Step:
         """Domains whose rows have one shape share a pass of the central network, and so BatchNorm's statistics."""
-        loaders, alike = internals.running_loaders(self._trainer, stage), dict[str, list[dict[str, Any]]]()
+        loaders, alike = internals.running_loaders(self._trainer, stage), dict[str, dict[int, Any]]()
         places = {name: t for t, name in enumerate(model.spec.domains)}
-        for name in sorted(batches, key=lambda name: places[str(name)]):
-            share = self._share(model, name, batches[name], check=stage != "train" or not model.position[0])
-            share["domains"] = torch.full_like(share["weights"], places[str(name)], dtype=torch.int64)
-            share["place"] = places[str(name)]
+        for place, name in sorted((places[str(name)], name) for name in batches):
+            share = _share(model, name, batches[name], check=stage != "train" or not model.position[0])
+            share["domains"] = torch.full_like(share["weights"], place, dtype=torch.int64)
             if is_padding(loaders[name], index):
                 share["weights"].zero_()
             shapes = [row_shapes(share["inputs"]), row_shapes(share["targets"])]
-            alike.setdefault(str(name if None in shapes else shapes), []).append(share)
+            alike.setdefault(str(name if None in shapes else shapes), {})[place] = share
         pieces = []
         for shares in alike.values():
-            sizes = {share["place"]: len(share["weights"]) for share in shares}
-            joined = {
-                key: _join([share[key] for share in shares]) for key in ("inputs", "targets", "domains", "weights")
-            }
-            pieces.append(Step.of(model, joined | {"sizes": [sizes.get(t, 0) for t in range(len(places))]}))
+            sizes = [len(shares[t]["weights"]) if t in shares else 0 for t in range(len(places))]
+            pieces.append(Step.of(model, _join(list(shares.values())) | {"sizes": sizes}))
         return Joined(pieces) if pieces[1:] else pieces[0]
-
-    def _share(self, model: DomainNetworks, name: Any, batch: Any, check: bool) -> dict[str, Any]:
-        inputs, targets = _read(model.spec, batch)
-        try:
-            require(targets is not None, "A batch has no targets. Give them as the training loaders do.")
-            targets = model.target.prepare(targets, model.loss_dtype, check)
-        except UsageError as error:
-            raise UsageError(f"In the domain {name!r}: {error}") from error
-        if (weights := model.target.elements(targets)) is None:
-            rows = len(next(iter(targets.values())) if isinstance(targets, Mapping) else targets)
-            weights = torch.ones(rows, device=model.separated.device)
-        return {"inputs": inputs, "targets": targets, "weights": weights.to(model.loss_dtype)}
 
     def predict(self, model: DomainNetworks, batch: Any, loader: int) -> Tensor:
         name = list(self._given["predict"])[loader]
@@ -180,7 +157,7 @@ class LoaderFeed(Feed):
         steps = self._trainer.num_training_batches if stage == "train" else self._trainer.limit_val_batches
         limits = [steps if isinstance(steps, int) else None] * len(loaders)
         read = dict.fromkeys(loaders, -1)
-        for name, batch in itertools.chain.from_iterable(self._batches(stage, loaders, limits)):
+        for name, batch in self._batches(stage, loaders, limits):
             read[name] += 1
             yield self._step(model, stage, {name: batch}, read[name])
 
@@ -197,9 +174,23 @@ def _read(spec: DataSpec, batch: Any) -> tuple[Any, Any]:
     return next(readings(batch, list(spec.input_shape) if isinstance(spec.input_shape, dict) else [])).read(batch)
 
 
+def _share(model: DomainNetworks, name: Any, batch: Any, check: bool) -> dict[str, Any]:
+    """One domain's batch under the contract's keys. A row's weight is the number of its known targets."""
+    inputs, targets = _read(model.spec, batch)
+    try:
+        require(targets is not None, "A batch has no targets. Give them as the training loaders do.")
+        targets = model.target.prepare(targets, model.loss_dtype, check)
+    except UsageError as error:
+        raise UsageError(f"In the domain {name!r}: {error}") from error
+    if (weights := model.target.elements(targets)) is None:
+        rows = len(next(iter(targets.values())) if isinstance(targets, Mapping) else targets)
+        weights = torch.ones(rows, device=model.separated.device)
+    return {"inputs": inputs, "targets": targets, "weights": weights.to(model.loss_dtype)}
+
+
 def _join(parts: list[Any]) -> Any:
     if len(parts) > 1 and isinstance(parts[0], Mapping):
-        return {key: torch.cat([part[key] for part in parts]) for key in parts[0]}
+        return {key: _join([part[key] for part in parts]) for key in parts[0]}
     return torch.cat(parts) if len(parts) > 1 else parts[0]
 
 
@@ -207,7 +198,7 @@ def _length(loader: Any) -> int | None:
     return sized_len(getattr(loader, "dataset", loader))
 
 
-def _listed_classes(loaders: Mapping[Any, Any]) -> Sequence[Any]:
+def _listed_classes(loaders: Mapping[Any, Any]) -> list[str]:
     """The classes that the Datasets list, as ImageFolder does, unless they transform their targets."""
     datasets = [getattr(loader, "dataset", None) for loader in loaders.values()]
     datasets = [own.dataset if type(own) is torch.utils.data.Subset else own for own in datasets]
@@ -219,4 +210,4 @@ def _listed_classes(loaders: Mapping[Any, Any]) -> Sequence[Any]:
         "The domains' Datasets list different classes, so their numbers may mean different things. DomainDataModule "
         "aligns them by name. If the numbers do agree, give `classes`.",
     )
-    return lists[0] or []
+    return list(map(str, lists[0] or []))

@@ -39,7 +39,7 @@ from cross_learning.training.optimization import Optimization
 
 
 class TrainableModel(DomainNetworks, StoredModule):
-    """All of the LightningModule but its loop."""
+    """What is built, stored and restored."""
 
     default_method: type[Method] = Method
 
@@ -90,6 +90,10 @@ class TrainableModel(DomainNetworks, StoredModule):
         self.spec, method, tasks = DataSpec.of(spec), self.method, None
         self._set_by_method = method.configure({**self.hparams, **self._parts}, self.spec)
         spec, options = self.spec, self.options
+        require(
+            options["weighting"] != "sample" or not spec.get("unsized"),
+            "With this `weighting` or method, each domain's size must be known. Give the Datasets a __len__.",
+        )
         self.target = make_target(spec, options["target"], options["loss"], to_builtins(options["class_weights"]))
         self.chosen_metrics, self.metric = choose_metrics(options["metric"], spec, self.target)
         with torch.random.fork_rng(devices=[]):

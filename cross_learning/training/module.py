@@ -9,7 +9,6 @@ from typing import Any, Literal, cast
 import numpy as np
 import torch
 from lightning.fabric.utilities.data import sized_len
-from lightning.pytorch import Callback
 from lightning.pytorch.utilities import rank_zero_warn
 from lightning.pytorch.utilities.seed import isolate_rng
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
@@ -26,26 +25,23 @@ from cross_learning.core.networks.table import TableNetwork
 from cross_learning.core.step import Step
 from cross_learning.core.task_networks.base import trainable
 from cross_learning.errors import TrainingError, require
-from cross_learning.training import batch_norm, dashboard, distributed, launchers, new_domains, warm_start
+from cross_learning.training import dashboard, distributed, new_domains, warm_start
 from cross_learning.training.calibration import intervals_of
 from cross_learning.training.checkpoints import KEY
 from cross_learning.training.evaluation import Scoreboard, epoch_over
 from cross_learning.training.feeds import Feed, feed_of
 from cross_learning.training.lightning_internals import finds_lr, place_loop
-from cross_learning.training.loaders import LoaderFeed
-from cross_learning.training.model import TrainableModel
 from cross_learning.training.optimization import Optimization
+from cross_learning.training.stages import StagedModel
 
 _STILL_POOLED = "Training stopped within the warm start, so this is consensus. Train on, or lower `warm_start`."
 _POOLED_WON = (
     "Sharing everything won: the best validation score lies within the warm start, so the best checkpoint has one "
     "network for all domains. The last one has a network for each."
 )
-# Lightning refuses these options of the Trainer under manual optimization. Each has its defaults and our equivalent.
-TRAINER_OPTIONS = {"gradient_clip_val": ((None, 0), "clip"), "accumulate_grad_batches": ((1,), "accumulate")}
 
 
-class DomainModule(TrainableModel):
+class DomainModule(StagedModel):
     """Manual optimization of all networks by one optimizer.
 
     Args:
@@ -108,17 +104,10 @@ class DomainModule(TrainableModel):
         parts |= {"target": target, "loss": loss, "class_weights": class_weights, "metric": metric}  # type: ignore[dict-item]
         super().__init__(parts, Optimization(optimizer, lr, weight_decay, scheduler, clip, accumulate))
         self.automatic_optimization = False
-        self.domain_scores: dict[str, float] = {}
-        """The selecting metric in every domain at the last `test` or `validate`, also where the logs leave them out."""
-        self.new_data = False
-        """Set it to score data that shares no sample with the run's."""
-        self._feed: Feed | None = None
-        self._boards: dict[str, Scoreboard] = {}
         self._best, self._stepped_pooled, self._warm_start_is_over = warm_start.BestEpoch(), False, False
         self._interrupted_sums: dict[str, Any] | None = None
         self._final_distances: dict[str, float] = {}
         self._calibrated_at: tuple[int, int] | None = None
-        self._built_from_validation = False
 
     # Algorithm 1: a primal step on every batch, and the method's dual step at an epoch's end
 
@@ -184,12 +173,6 @@ class DomainModule(TrainableModel):
 
     # Around the steps
 
-    @property
-    def feed(self) -> Feed:
-        """The data of the trainer's present task."""
-        assert self._feed is not None
-        return self._feed
-
     def _training_step_of(self, batch: Any, index: int) -> Step:
         # Dropout is a function of the step, so that a resumed run needs no saved generator.
         seed = hash((self.seed, self.current_epoch, index, self.global_rank)) % 2**63
@@ -216,10 +199,6 @@ class DomainModule(TrainableModel):
         factor = 1 if self.pooled else self.method.lr_factor
         self.optimization.start_schedule(self.trainer, epoch, self.options["lr"] * factor)
 
-    def _synchronize(self) -> None:
-        distributed.share_from_first(self.buffers(), self.trainer)
-        self.pooled = not self.separated
-
     def check_finite(self, *values: np.ndarray) -> None:
         """Raise a `TrainingError` unless the weights, and any further values, are finite."""
         sums = torch.stack([parameter.detach().sum(dtype=torch.float32) for parameter in trainable(self)])
@@ -229,41 +208,6 @@ class DomainModule(TrainableModel):
             )
 
     # Lightning's hooks for a fit
-
-    def configure_callbacks(self) -> list[Callback]:
-        for name, (defaults, own) in TRAINER_OPTIONS.items():  # this hook runs before Lightning's own refusal
-            given = self.trainer.state.fn == "fit" and getattr(self.trainer, name) not in defaults
-            require(not given, f"The Trainer's {name} cannot work under manual optimization. Give the model `{own}`.")
-        return []
-
-    def setup(self, stage: str) -> None:
-        trainer = self.trainer
-        launchers.check_world(trainer)
-        ranks.work_together(trainer.world_size)
-        self.seed, self._feed = trainer.strategy.broadcast(self.seed), feed_of(self._data) or LoaderFeed(trainer)
-        if stage == "fit":
-            self.check_trainer(trainer)
-        if (not self.spec and self.feed.describes(stage)) or (stage == "fit" and self._built_from_validation):
-            self.build_for(self.feed)
-            self._built_from_validation = stage == "validate" and not self.feed.rereads
-        require(
-            not (self.spec.in_real_units and trainer.precision in ("bf16-true", "16-true")),
-            f"{trainer.precision} would round features and targets before they are scaled. Use bf16-mixed.",
-        )
-        if stage == "fit":
-            batch_norm.check_conversion(self, trainer)
-            self.check_trainer(trainer)
-            self.optimization.intercept(self)
-        if self.spec:
-            self.feed.attach(self, trainer.strategy.root_device)
-
-    def teardown(self, stage: str) -> None:
-        self._feed = None
-        self.optimization.forget()
-        ranks.work_together(1)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_feed": None, "_boards": {}}
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
         """Override it as in any LightningModule. Return one optimizer, with any schedulers."""
@@ -313,6 +257,13 @@ class DomainModule(TrainableModel):
         if fresh and self._pooled_epochs():
             self.separated.fill_(False)
 
+    def on_validation_epoch_end(self) -> None:
+        super().on_validation_epoch_end()
+        if self.trainer.state.fn == "fit" and not self.trainer.sanity_checking:
+            score = float(self.trainer.callback_metrics.get(f"val/{self.metric}", math.nan))
+            self._best.record(score if self.selection_metric.higher_is_better else -score, self._stepped_pooled)
+            self._watch_early_stopping()
+
     def on_train_epoch_end(self) -> None:
         trainer = self.trainer
         if self.position[1] and not trainer.should_stop and trainer.global_step != trainer.max_steps:
@@ -345,7 +296,7 @@ class DomainModule(TrainableModel):
                 epoch = epoch_over(self, self.feed) if self.trainer.limit_val_batches != 0 else None
                 self.intervals, self._calibrated_at = intervals_of(self, epoch, self.feed.drawn), self.position
 
-    # Scoring
+    # Logging
 
     def _start_training_scores(self, stored: dict[str, Any] | None = None) -> None:
         """Training is scored by running sums alone, which an interrupted epoch takes up again."""
@@ -362,55 +313,6 @@ class DomainModule(TrainableModel):
         dashboard.forget_validation(self.trainer)
         dashboard.publish(self, scores | {"lr": float(self.trainer.optimizers[0].param_groups[0]["lr"])}, self.metric)
         dashboard.publish_curves(self.trainer, curves)
-
-    def _start_scoring(self, stage: str) -> None:
-        metrics = self.reported_metrics()
-        if self.trainer.state.fn == "fit":
-            metrics = [
-                metric for metric in metrics if isinstance(metric, SummedMetric) or metric in self.chosen_metrics
-            ]
-        else:
-            self.seen.check_unseen(self.feed.fingerprints(), stage, self.new_data)
-        self._synchronize()
-        self._boards[stage] = Scoreboard(self, metrics)
-
-    def _finish_scoring(self, stage: str) -> dict[str, float]:
-        board, fitting = self._boards.pop(stage), self.trainer.state.fn == "fit"
-        scores = board.scores(stage, recalls=not fitting, brief=fitting and self.one_pass)
-        self.domain_scores = {} if fitting or self.logged_domains() else board.by_domain(stage)
-        if not self.trainer.sanity_checking:
-            dashboard.publish(self, scores, self.metric)
-        return scores
-
-    def on_validation_start(self) -> None:
-        self._start_scoring("val")
-
-    def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
-        self._boards["val"].add(self.feed.step(self, "val", batch, batch_idx, dataloader_idx))
-
-    def on_validation_epoch_end(self) -> None:
-        score = self._finish_scoring("val").get(f"val/{self.metric}", math.nan)
-        if self.trainer.state.fn == "fit" and not self.trainer.sanity_checking:
-            self._best.record(score if self.selection_metric.higher_is_better else -score, self._stepped_pooled)
-            self._watch_early_stopping()
-
-    def on_test_start(self) -> None:
-        self.on_predict_start()
-        self._start_scoring("test")
-
-    def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
-        self._boards["test"].add(self.feed.step(self, "test", batch, batch_idx, dataloader_idx))
-
-    def on_test_epoch_end(self) -> None:
-        self._finish_scoring("test")
-
-    def on_predict_start(self) -> None:
-        require(self.seen.split, "The model is untrained. Fit it first, or give a checkpoint.")
-        self._synchronize()
-
-    def predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Any:
-        """For plain loaders the outputs. For a datamodule with a spec a dict, which also says what the rows are."""
-        return self.feed.predict(self, batch, dataloader_idx)
 
     # Resuming
 
@@ -429,12 +331,9 @@ class DomainModule(TrainableModel):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
-        stored, self._built_from_validation = checkpoint[KEY], False
+        stored = checkpoint[KEY]
         self._interrupted_sums, self._best = stored["running"], warm_start.BestEpoch(**stored.get("best", {}))
-        if self._feed is None:
-            return
-        self.feed.attach(self, self.trainer.strategy.root_device)
-        if self.trainer.state.fn != "fit":
+        if self._feed is None or self.trainer.state.fn != "fit":
             return
         require("optimizer_states" in checkpoint, "This checkpoint cannot be resumed. Train on with `start_from`.")
         self.seen.check_same_split(self.feed.fingerprints())

@@ -62,6 +62,7 @@ def bce(outputs, targets):
     [
         (1, binary(), None, bce),
         (1, binary(lambda mask: mask), nn.BCEWithLogitsLoss(), bce),
+        (1, binary(lambda mask: mask * 0.8 + 0.1), nn.BCEWithLogitsLoss(), bce),
         (1, binary(lambda mask: mask.byte()), soft_dice, soft_dice),
         (2, binary(lambda mask: torch.stack([mask, mask.mT], 1).long()), None, bce),
         (2, heat_maps(), None, functional.mse_loss),
@@ -71,7 +72,8 @@ def bce(outputs, targets):
 def test_binary_masks_and_heat_maps_train_as_the_plain_loop(channels, domains, option, loss):
     network, data = segmenter(channels), loaders(domains, (2, 3, 4))
     expected = algorithm_1(network, data, loss, lambda a, b, y: (a - b).square())
-    assert_same_training(fitted(network, data, loss=option), expected)
+    assert_same_training(model := fitted(network, data, loss=option), expected)
+    assert model.metric == ("dice_mean" if loss in (bce, soft_dice) else "rmse_mean")
 
 
 def sequences(lengths):
@@ -176,6 +178,8 @@ def test_every_method_learns_masks_and_serves_them_row_by_row(method, network, o
     [
         (segmenter(3), masks(), "A target is 255.*`ignore_index`"),
         (nn.Conv2d(3, 3, 3), masks(), r"outputs of shape \[3, 4, 4\].*targets of shape \[6, 6\]"),
+        (segmenter(1).append(nn.Sigmoid()), binary(), "ends in a sigmoid"),
+        (segmenter(1), binary(lambda mask: mask * 0.0), "all 0.*`target`"),
         (segmenter(1), binary(lambda mask: mask.byte() * 255), "do not fit"),
         (segmenter(1), binary() | {"odd": (torch.zeros(2, 3, 4, 6), torch.zeros(2, 1, 6, 4))}, "'odd'.*Resize"),
     ],

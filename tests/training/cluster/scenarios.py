@@ -95,7 +95,7 @@ def intervals(ranks):
 def from_loaders(kind, ranks):
     """No loader's samples divide among the ranks, and one domain validates on a single one."""
     torch.manual_seed(0)
-    options = {"epsilon": 1e-3, "lr": 0.02, "warm_start": 0.4, "metric": ["accuracy_mean", MulticlassAUROC(3)]}
+    options = {"epsilon": 1e-6, "lr": 0.02, "warm_start": 0.4, "metric": ["accuracy_mean", MulticlassAUROC(3)]}
     if kind == "masks":
         domains, options = masks((6, 4, 6), (13, 7, 1)), options | {"network": segmenter(3), "ignore_index": 255}
     else:
