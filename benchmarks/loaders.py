@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback
 from torch import Tensor, nn
-from torch.nn import functional
+from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader, TensorDataset
 
 from benchmarks.speed_timing import new_trainer
@@ -34,17 +34,13 @@ def cases(steps: int) -> Iterator[tuple[str, nn.Module, Loaders]]:
     def classes(rows: int) -> Tensor:
         return torch.arange(rows) % 10
 
-    yield (
-        "U-Net, masks of 64 px",
-        UNet(),
-        loaders(4, (3, 64, 64), lambda rows: torch.randint(2, (rows, 1, 64, 64)).float()),
-    )
+    yield "U-Net, masks of 64 px", UNet(3), loaders(4, (3, 64, 64), lambda rows: torch.randint(2, (rows, 64, 64)))
     yield "Small CNN, 32 px", small_cnn((3, 32, 32), 10), loaders(16, (3, 32, 32), classes)
     yield "MLP, 64 numbers", mlp((64,), 10), loaders(32, (64,), classes)
 
 
-def by_hand(network: nn.Module, loaders: Loaders) -> float:
-    """CPU seconds of the second epoch. It computes no scores but the distances."""
+def by_hand(network: nn.Module, loaders: Loaders) -> tuple[float, nn.Module]:
+    """CPU seconds of the second epoch, and the central network. It computes no scores but the distances."""
     *tasks, central = networks = nn.ModuleList(copy.deepcopy(network) for _ in range(DOMAINS + 1))
     optimizer, multipliers = torch.optim.AdamW(networks.parameters(), fused=True), torch.zeros(DOMAINS)
     for _ in range(2):
@@ -53,15 +49,14 @@ def by_hand(network: nn.Module, loaders: Loaders) -> float:
             lagrangian: Any = 0
             for t, (x, y) in enumerate(batches):
                 own, shared = tasks[t](x), central(x)
-                loss = functional.binary_cross_entropy_with_logits if y.ndim > 1 else functional.cross_entropy
                 distance = (own - shared).square().mean()
-                lagrangian += loss(own, y) + loss(shared, y) + multipliers[t] * distance
+                lagrangian += cross_entropy(own, y) + cross_entropy(shared, y) + multipliers[t] * distance
                 distances[t] += distance.detach()
             optimizer.zero_grad()
             lagrangian.backward()
             optimizer.step()
         multipliers = (multipliers + distances / len(loaders["0"]) - 0.01).clamp_min(0)
-    return time.process_time() - start
+    return time.process_time() - start, central
 
 
 class CpuClock(Callback):
@@ -74,11 +69,12 @@ class CpuClock(Callback):
         self.seconds = time.process_time() - self.start
 
 
-def ours(network: nn.Module, loaders: Loaders) -> float:
+def ours(network: nn.Module, loaders: Loaders) -> tuple[float, nn.Module | None]:
     """The same, with Lightning's loop and the training scores. A warm start would not be equal work."""
-    model = FunctionalCrossLearning(0.01, distance="squared", dual_lr=1, warm_start=0, network=network)
+    as_by_hand: dict[str, Any] = {"distance": "squared", "dual_lr": 1, "weight_decay": 0.01, "scheduler": "constant"}
+    model = FunctionalCrossLearning(0.01, warm_start=0, network=network, **as_by_hand)
     new_trainer(2, clock := CpuClock(), accelerator="cpu").fit(model, loaders)
-    return clock.seconds
+    return clock.seconds, model.central
 
 
 def main(args: list[str] | None = None) -> None:
@@ -92,12 +88,11 @@ def main(args: list[str] | None = None) -> None:
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     print("| Network | A step by hand, ms | Ours | Median ratio (lowest to highest) |\n|---|---|---|---|")
     for name, network, loaders in cases(options.steps):
-        pairs = [(by_hand(network, loaders), ours(network, loaders)) for _ in range(options.repeats)]
+        pairs = [(by_hand(network, loaders)[0], ours(network, loaders)[0]) for _ in range(options.repeats)]
         hand, own = (1000 * statistics.median(times) / options.steps for times in zip(*pairs, strict=True))
         ratios = sorted(b / a for a, b in pairs)
-        print(
-            f"| {name} | {hand:.1f} | {own:.1f} | {statistics.median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f}) |"
-        )
+        middle = statistics.median(ratios)
+        print(f"| {name} | {hand:.1f} | {own:.1f} | {middle:.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f}) |")
 
 
 if __name__ == "__main__":

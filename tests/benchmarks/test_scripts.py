@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 from scipy.sparse import csr_array
 
-from benchmarks import gpu, ranking, ranking_catalogue, reading, sharing, speed, top_n
+from benchmarks import gpu, loaders, ranking, ranking_catalogue, reading, sharing, speed, top_n
 from cross_learning import LowRankStructuredPrediction
 from datamodules import RatingsDataModule
-from tests.helpers import QUICK, image_tree, picture, trainer
+from tests.helpers import QUICK, flat, image_tree, picture, trainer
 from tests.training.cluster.processes import finish, started
 
 pytestmark = pytest.mark.slow
@@ -94,3 +94,9 @@ def test_ease_is_the_published_formula():
 def test_a_killed_job_loses_nothing():
     with started(("-m benchmarks.kills work --kills 1", {})) as processes:
         assert "nothing lost, and the result is bit-identical" in finish(processes)
+
+
+def test_the_hand_written_loop_does_the_work_that_ours_does():
+    _, network, data = list(loaders.cases(steps=1))[-1]
+    expected, found = (flat(train(network, data)[1]) for train in (loaders.by_hand, loaders.ours))
+    assert found == pytest.approx(expected, abs=1e-4) and found != pytest.approx(flat(network), abs=1e-4)
