@@ -53,7 +53,7 @@ def _quotas_within_domains(sizes: np.ndarray, fraction: float, ties: np.ndarray)
 TODAY = Reader()
 _FIRST = Reader(
     1,
-    **{name: False for name, default in Reader._field_defaults.items() if default is True},  # type: ignore[arg-type]
+    **{name: False for name, default in Reader._field_defaults.items() if default is True},
     encodings=WESTERN,
     date_settings={"zone": "UTC", "latest": None},
     precision=np.float32,

@@ -103,7 +103,7 @@ def markers_in(table: Table, name: str, role: Role, known: Sequence[str] = ()) -
 
 def _where_case_matters(table: Table, column: Distinct, known: Sequence[str], sites: np.ndarray | None) -> set[str]:
     """The folded names that stand for several, as for the model, or since they are common side by side."""
-    cased, theirs = defaultdict(set), defaultdict(set)
+    cased, theirs = defaultdict[str, set[str]](set), defaultdict[str, set[str]](set)
     for texts, found in ((column.texts, cased), (known, theirs)):
         for text in texts:
             found[name_key(text)].add(cased_key(text))
