@@ -39,38 +39,23 @@ _NOT_COMPARED = ("root", "manifest", "cache_dir", "num_workers", "download", "ur
 _FOLDS = 5
 _MOST_DEFAULT_JOBS = 4  # each has its own networks and data in memory
 _WITHOUT_AUTO = "Note: this leaves out auto, the model that fit trains on a table. --config tables compares it too."
+_OPTIONS: dict[str, tuple[Any, Any, str]] = {
+    "output": (str, "sweep", "The sweep's folder."),
+    "seeds": (int, 3, "Runs per candidate."),
+    "methods": (list[str] | str, list(METHODS), "Names or import paths. Consensus and agnostic always run."),
+    "epsilons": (_PerMethod, None, "A list, or one per method. By default derived."),
+    "lrs": (_PerMethod, None, "A list, or one per method. By default the model's lr."),
+    "method_options": (dict[str, dict[str, Any]] | None, None, "Model options by method, or by a variant's name."),
+    "shard": (str, "0/1", "i/n: do only every n-th run."),
+    "folds": (int | None, None, f"Select by cross-validation; 0 does not. By default {_FOLDS} for a small table."),
+    "jobs": (int | None, None, f"Runs at once. By default one per core up to {_MOST_DEFAULT_JOBS}, and 1 on GPUs."),
+}
 
 
 def _add_sweep_options(parser: LightningArgumentParser) -> None:
-    parser.add_argument("--output", type=str, default="sweep", help="The sweep's folder.")
-    parser.add_argument("--seeds", type=int, default=3, help="Runs per candidate.")
-    parser.add_argument(
-        "--methods",
-        type=list[str] | str,
-        default=list(METHODS),
-        help="Names or import paths. Consensus and agnostic always run.",
-    )
-    parser.add_argument("--epsilons", type=_PerMethod, help="A list, or one per method. By default derived.")
-    parser.add_argument("--lrs", type=_PerMethod, help="A list, or one per method. By default the model's lr.")
-    parser.add_argument(
-        "--method_options",
-        type=dict[str, dict[str, Any]] | None,
-        help="Model options by method. A new name with `method: NAME` among them is a variant of that method.",
-    )
-    parser.add_argument("--shard", type=str, default="0/1", help="i/n: do only every n-th run.")
-    parser.add_argument(
-        "--folds",
-        type=int | None,
-        help=f"Select by cross-validation; 0 turns it off. By default {_FOLDS} for a table with under "
-        f"{SMALL_VALIDATION} validation rows.",
-    )
+    for name, (kind, default, meaning) in _OPTIONS.items():
+        parser.add_argument(f"--{name}", type=kind, default=default, help=meaning)
     parser.add_argument("--refit", action="store_true", help="Train the winner on all training and validation samples.")
-    parser.add_argument(
-        "--jobs",
-        type=int | None,
-        help=f"Runs at once, over the cores or the GPUs. By default one per core up to {_MOST_DEFAULT_JOBS}, and 1 on "
-        "GPUs.",
-    )
     parser.add_argument("--report", action="store_true", help="Only merge the finished runs of --output.")
 
 
@@ -126,20 +111,13 @@ def _describe(plan: Plan, data: Any, settings: Settings) -> tuple[Settings, Sett
     ids = {stage: data.sample_ids(stage) for stage in ("train", "val", "test")}
     require(len(ids["test"]) > 0, "There are no test samples. Raise --data.test_fraction.")
     selects = len(ids["val"]) > 0 or plan.folds > 0
-    require(
-        selects or not settings["refit"],
-        "--refit needs a winner, and there are no validation samples. Raise --data.val_fraction, or give --folds.",
-    )
-    require(
-        "train_on_val" in settings["data"]["init_args"] or not settings["refit"],
-        "--refit needs the data's option train_on_val. Pass **kwargs on in its class.",
-    )
-    require(
-        selects or all(len(lrs) == 1 for lrs in plan.lrs.values()),
-        "Choosing among --lrs needs validation samples. Raise --data.val_fraction, or give one rate.",
-    )
+    options, remedy = settings["data"]["init_args"], "Raise --data.val_fraction, or give --folds."
+    if settings["refit"]:
+        require(selects, f"--refit needs a winner, and there are no validation samples. {remedy}")
+        require("train_on_val" in options, "--refit needs the data's option train_on_val. Pass **kwargs on to it.")
+    one_rate = all(len(lrs) == 1 for lrs in plan.lrs.values())
+    require(selects or one_rate, f"Choosing among --lrs needs validation samples. {remedy}")
     (model := instantiate(plan.model(Candidate("consensus", None, 1.0)))).build(data.spec)
-    options = settings["data"]["init_args"]
     shared = {
         "seed_everything": settings["seed_everything"],
         "data": {key: value for key, value in options.items() if key not in _NOT_COMPARED},
@@ -175,8 +153,6 @@ def _job_count(options: Options, store: Store, shard: slice) -> int:
     if (asked := options.settings["jobs"]) is not None:
         require(asked >= 1, f"--jobs is {asked}. Give 1 or more.")
         return asked
-    if (store.folder / "sweep.json").exists():
-        store.load()
     on_cpu = options.make_trainer(devices=1).strategy.root_device.type == "cpu"
     return min(torch.get_num_threads(), _MOST_DEFAULT_JOBS) if on_cpu and shard.step == 1 and store.format > 1 else 1
 
@@ -184,9 +160,8 @@ def _job_count(options: Options, store: Store, shard: slice) -> int:
 def _run(options: Options, args: Sequence[str], store: Store, helper: jobs.Job | None) -> Runner:
     """Do this process's runs, and those of its jobs."""
     settings = options.settings
-    if (store.folder / "sweep.json").exists() and "reader" in settings["data"]["init_args"]:
-        store.load()  # a sweep keeps its split
-        settings["data"]["init_args"]["reader"] = store.settings["data"].get("reader", 1)
+    if store.settings and "reader" in settings["data"]["init_args"] and "--data.reader" not in options.flags:
+        settings["data"]["init_args"]["reader"] = store.settings["data"].get("reader", 1)  # a sweep keeps its split
     plan, shard, data = _plan(settings), parse_shard(settings["shard"]), instantiate(settings["data"])
     job = helper or jobs.Job(0, _job_count(options, store, shard), start=os.urandom(6).hex())
     make_trainer = _trainers(options, shard, job.index, job.count)
@@ -250,9 +225,9 @@ def sweep(args: Sequence[str]) -> None:
         "--report trains nothing. Add --refit or --folds to the sweep's own command; finished runs are kept.",
     )
     store = Store(Path(settings["output"]), locked)
-    if settings["report"]:
+    if settings["report"] or (store.folder / "sweep.json").exists():
         store.load()
-    elif not (store.folder / "sweep.json").exists() and not any(store.folder.glob("runs/*/result.json")):
+    elif not any(store.folder.glob("runs/*/result.json")):
         for file in filter(Path.exists, (store.folder / name for name in (*REPORT_FILES, "config.yaml"))):
             raise UsageError(f"{store.folder} is no sweep's folder, and holds {file.name}. Give another --output.")
         if settings["model"]["init_args"].get("epsilon") != "auto":

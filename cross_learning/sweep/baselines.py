@@ -75,16 +75,9 @@ def linear_model(train: Rows, test: Rows, spec: dict[str, Any]) -> np.ndarray:
     from sklearn.linear_model import LogisticRegression, Ridge  # slow to import
     from sklearn.preprocessing import StandardScaler
 
-    scaler, sites = (
-        StandardScaler().fit(train["inputs"].astype(float)),
-        sparse.identity(len(spec["domains"]), format="csr"),
-    )
-    inputs, new = (
-        sparse.hstack(
-            [sparse.csr_matrix(scaler.transform(rows["inputs"].astype(float))), sites[rows["domains"]]], "csr"
-        )
-        for rows in (train, test)
-    )
+    scale = StandardScaler().fit(train["inputs"].astype(float)).transform
+    sites = sparse.identity(len(spec["domains"]), format="csr")
+    inputs, new = (sparse.hstack([scale(r["inputs"].astype(float)), sites[r["domains"]]], "csr") for r in (train, test))
     return _fitted(Ridge(tol=1e-6), LogisticRegression(max_iter=300), inputs, train["targets"], new, spec)
 
 

@@ -30,10 +30,6 @@ from cross_learning.training.feeds import Batch
 Result = dict[str, Any]
 
 
-class _WarmStartPending(Exception):
-    """Another process is training the warm start that this run shares."""
-
-
 class Runner:
     """Seed k adds k to the training seed and to the data's `draw`, so every method sees the same samples.
 
@@ -45,7 +41,6 @@ class Runner:
     ) -> None:
         self._settings, self._make_trainer, self._store, self._start = settings, make_trainer, store, start
         self._data, self._data_of = data, (0, False)
-        self._warm_start: WarmStart | None = None
 
     def data_for(self, trial: Trial, validate: bool = False) -> Any:
         """A trial's datamodule. With `validate`, a fold keeps some of its training samples for validation."""
@@ -62,65 +57,33 @@ class Runner:
         return self._data
 
     def run_all(self, runs: Sequence[tuple[Candidate, Trial]], wait: bool = True) -> None:
-        """Do these runs. One that another process is doing comes last, and is taken over if that does not finish it.
+        """Do these runs. One comes last if another process is training it, or the warm start that it shares.
 
-        Without `wait`, it is left to that process.
+        With `wait`, a run that the other process does not finish is taken over.
         """
-        pending: list[tuple[Candidate, Trial]] = []  # these are free, and soon can start
-        taken = []
-
-        def start(run: tuple[Candidate, Trial], patient: bool = False) -> None:
-            try:
-                self.run(*run, wait=False, await_warm_start=patient)
-            except _WarmStartPending:
-                pending.append(run)
-            except Timeout:
-                taken.append(run)
-
-        for run in runs:
-            for earlier in [run for run in pending if self._has_warm_start(*run)]:
-                pending.remove(earlier)
-                start(earlier)
-            start(run)
-        for run in pending:
-            start(run, patient=True)
-        taken = [run for run in taken if wait and not self._is_settled(self._store.result(*run))]
-        if taken:
+        for await_warm_start in (False, True):
+            runs = [run for run in runs if not self.run(*run, wait=False, await_warm_start=await_warm_start)]
+        if taken := [run for run in runs if wait and not self._is_settled(self._store.result(*run))]:
             print(f"Waiting for {len(taken)} run(s) that another process has started.", flush=True)
         for run in taken:
             self.run(*run)
 
-    def _has_warm_start(self, candidate: Candidate, trial: Trial) -> bool:
-        return (file := shared_file(self._store, candidate, trial)) is not None and file.exists()
-
     def _is_settled(self, result: Result) -> bool:
         return result["status"] == "done" or result.get("start") == self._start
 
-    def run(self, candidate: Candidate, trial: Trial, wait: bool = True, await_warm_start: bool = True) -> None:
-        """Do a run unless it is finished. A failure is recorded, and is tried again by the next start."""
-        with self._store.claim(candidate, trial, wait):
-            stored = self._store.result(candidate, trial)
-            if not self._is_settled(stored):
-                with self._sharing_warm_start(candidate, trial, await_warm_start):
-                    if stored["status"] == "missing" and "error" in stored:
-                        print(f"{stored['error']} Its run is done again.")
-                    self._store.record(candidate, trial, *self._attempt(candidate, trial))
-
-    @contextlib.contextmanager
-    def _sharing_warm_start(self, candidate: Candidate, trial: Trial, wait: bool) -> Iterator[None]:
-        """Within this, a run that starts anew takes the stored warm start, or else stores its own for the others."""
-        file = shared_file(self._store, candidate, trial)
-        with contextlib.ExitStack() as held:
-            if file is not None and not self._store.has_checkpoint(candidate, trial):
-                try:
-                    held.enter_context(self._store.claim_file(file, wait))
-                except Timeout:
-                    raise _WarmStartPending from None
-                self._warm_start = WarmStart(file, release=held.close)
-            try:
-                yield
-            finally:
-                self._warm_start = None
+    def run(self, candidate: Candidate, trial: Trial, wait: bool = True, await_warm_start: bool = True) -> bool:
+        """Do a run unless it is finished, and say whether it was free. The next start tries a failed one again."""
+        store, file, warm_start = self._store, shared_file(self._store, candidate, trial), None
+        with contextlib.suppress(Timeout), store.claim(candidate, trial, wait), contextlib.ExitStack() as held:
+            if not self._is_settled(stored := store.result(candidate, trial)):
+                if file is not None and not store.has_checkpoint(candidate, trial):
+                    held.enter_context(store.claim_file(file, await_warm_start))
+                    warm_start = WarmStart(file, release=held.close)
+                if stored["status"] == "missing" and "error" in stored:
+                    print(f"{stored['error']} Its run is done again.")
+                store.record(candidate, trial, *self._attempt(candidate, trial, warm_start))
+            return True
+        return False
 
     def keep_checkpoint(self, candidate: Candidate, trial: Trial = 0) -> str:
         """Train a run unless it is finished and still has its checkpoint. Return the error if that fails."""
@@ -133,11 +96,11 @@ class Runner:
                 self._store.record(candidate, trial, result, rows)
             return result.get("error", "")
 
-    def _attempt(self, candidate: Candidate, trial: Trial) -> tuple[Result, Rows | None]:
+    def _attempt(self, candidate: Candidate, trial: Trial, warm: WarmStart | None = None) -> tuple[Result, Rows | None]:
         started = time.monotonic()
         try:
             with naming_events(self._store.run_dir(candidate, trial)):
-                result, rows = self._train(candidate, trial)
+                result, rows = self._train(candidate, trial, warm)
             tag = f"val/{self._store.data['metric']}"
             note = f"  {tag} {result['metrics'][tag]:.4f}" if tag in result["metrics"] else ""
         except Exception as error:  # whatever one run does, the others go on
@@ -147,14 +110,14 @@ class Runner:
             note = f"  failed: {result['error']}"
             if not isinstance(error, OSError):  # after which the run can go on from its checkpoint
                 shutil.rmtree(self._store.checkpoint(candidate, trial).parent, ignore_errors=True)
-        self._data.trainer = self._warm_start = None
+        self._data.trainer = None
         gc.collect()  # a trainer and its module refer to each other, and may hold much of a GPU
         seconds = round(time.monotonic() - started, 1)
         print(f"{candidate} {describe_trial(trial)}  {seconds:g} s{note}\n", end="", flush=True)  # one write a line
         return result | {"seconds": seconds}, rows
 
-    def _train(self, candidate: Candidate, trial: Trial) -> tuple[Result, Rows]:
-        settings, folder, warm_start = self._settings, self._store.run_dir(candidate, trial), self._warm_start
+    def _train(self, candidate: Candidate, trial: Trial, warm_start: WarmStart | None) -> tuple[Result, Rows]:
+        settings, folder = self._settings, self._store.run_dir(candidate, trial)
         checkpoint, is_fold = self._store.checkpoint(candidate, trial), isinstance(trial, Fold)
         offset = trial.index if isinstance(trial, Fold) else trial if isinstance(trial, int) else 0
         section = self._store.plan.model(candidate)

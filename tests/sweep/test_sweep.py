@@ -173,13 +173,13 @@ def test_two_sweeps_in_one_folder_share_the_runs(tree, cli, monkeypatch):
     """The second starts within the first one's first run, and stops where it would wait for that."""
     line, attempt, trained = f"{SMALL} --seeds 1 --methods fine_tuning", Runner._attempt, []
 
-    def noted(runner, candidate, seed):
+    def noted(runner, candidate, *others):
         trained.append(candidate.method)
         if len(trained) == 1:
             with monkeypatch.context() as patch:
                 patch.setattr(Store, "claim", lambda *args, claim=Store.claim: sys.exit() if args[3] else claim(*args))
                 assert "Waiting for 1 run(s)" in cli(line, status=None).out
-        return attempt(runner, candidate, seed)
+        return attempt(runner, candidate, *others)
 
     monkeypatch.setattr(Runner, "_attempt", noted)
     cli(line)
