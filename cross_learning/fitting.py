@@ -8,10 +8,11 @@ from typing import Any
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import Callback, LightningModule, Trainer, seed_everything
 
-from cross_learning.core.factories import arguments_of, instantiate, to_builtins
+from cross_learning.core.factories import arguments_of, instantiate
 from cross_learning.errors import UsageError, require
 from cross_learning.training.checkpoints import KEY
 from cross_learning.training.dashboard import naming_events, run_logger
+from cross_learning.training.feeds import Managed
 from cross_learning.training.launchers import check_world
 from cross_learning.training.module import DomainModule
 
@@ -50,6 +51,13 @@ def make_model(settings: Settings) -> Any:
     return instantiate(settings["model"])
 
 
+def restore(settings: Settings, checkpoint: dict[str, Any]) -> Any:
+    """`make_model`, with a checkpoint's weights and in eval mode."""
+    (model := make_model(settings)).on_load_checkpoint(checkpoint)
+    model.load_state_dict(checkpoint["state_dict"])
+    return model.eval()
+
+
 def fit(
     settings: Settings,
     model: LightningModule,
@@ -67,7 +75,7 @@ def fit(
 
 
 class _StoreSettings(Callback):
-    """Writes what a checkpoint would lack: the seed, the trainer's options, and those that the data does not save."""
+    """Writes what a checkpoint would lack: the seed, the trainer's options, and those of a user's datamodule."""
 
     def __init__(self, settings: Settings) -> None:
         self._run = {key: settings[key] for key in ("seed_everything", "trainer")}
@@ -75,8 +83,8 @@ class _StoreSettings(Callback):
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         checkpoint.setdefault(KEY, {}).update(self._run)
-        options = {name: to_builtins(value) for name, value in self._data.items()}
-        checkpoint["datamodule_hyper_parameters"] = options | dict(checkpoint.get("datamodule_hyper_parameters", {}))
+        if not isinstance(getattr(trainer, "datamodule", None), Managed):
+            checkpoint["datamodule_hyper_parameters"] = self._data
         checkpoint.get("callbacks", {}).pop("Timer", None)  # so that max_time counts for each job anew
 
 
@@ -84,7 +92,7 @@ def closing_remarks(model: DomainModule, data: Any, metrics: Mapping[str, Any]) 
     """The model's own remarks, unless a regression has learnt less than each domain's mean, which matters more."""
     error = metrics.get("train/rmse")
     explained = model.method.selects_epoch or model.collapse.fallen_for or (model.pooled and model.tasks is not None)
-    if error is None or explained or not hasattr(data, "rmse_of_domain_means"):
+    if error is None or explained or not isinstance(data, Managed):
         return model.remarks()
     if not 0 < (plain := data.rmse_of_domain_means()) < error:
         return model.remarks()

@@ -12,9 +12,9 @@ from cross_learning.errors import require
 from cross_learning.files import write_json
 from cross_learning.settings import stored_settings
 from cross_learning.training.checkpoints import read_checkpoint, with_weights_of, write_checkpoint
+from cross_learning.training.feeds import Managed
 from cross_learning.training.module import DomainModule
 from cross_learning.training.new_domains import HELD_OUT
-from datamodules.base import SplitDataModule
 from datamodules.errors import some
 from datamodules.names import name_key
 
@@ -40,16 +40,14 @@ def adapt(args: Sequence[str]) -> None:
         options.layers.insert(0, {"data": {name: None for name in ("manifest", "hold_out") if name in earlier}})
     checkpoint, settings = runs.open_checkpoint(options, path)[0], options.settings
     require(settings["epochs"] >= 1, f"--epochs is {settings['epochs']}. Give 1 or more.")
-    model, data, started = fitting.make_model(settings), instantiate(settings["data"]), time.monotonic()
+    model, data, started = fitting.restore(settings, checkpoint), instantiate(settings["data"]), time.monotonic()
     require(isinstance(model, DomainModule), "A ranking model serves new users as it is. Use predict.")
-    require(isinstance(data, SplitDataModule), "adapt needs one of this package's datamodules. Use `start_from`.")
+    require(isinstance(data, Managed), "adapt needs one of this package's datamodules. Use `start_from`.")
     holds_out = bool(data.hparams.get("hold_out"))
     require(holds_out or new_samples, "This run held no domain out. Name the new domains' samples with --data.root.")
     taken = f"{run} already holds a run. Give another --name."
     require(not runs.results_in(run), taken)
-    model.on_load_checkpoint(checkpoint)
-    model.load_state_dict(checkpoint["state_dict"])
-    before = model.eval().score_held_out(data) if holds_out else {}
+    before = model.score_held_out(data) if holds_out else {}
     new = model.adapt(data, settings["epochs"])
     grown, after = with_weights_of(model, checkpoint), model.score_held_out(data) if holds_out else {}
     if (stored := grown.get("datamodule_hyper_parameters", {})).get("hold_out"):

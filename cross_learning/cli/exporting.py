@@ -57,12 +57,17 @@ def export(args: Sequence[str]) -> None:
     require(isinstance(model, DomainModule), "export writes networks, and this checkpoint has none. Use predict.")
     require(not model.tokenizer, "Neither format can hold this model's tokenizer. Use predict, or cross_learning.load.")
     spec, place = model.spec, -1 if options.domain is None else place_of(model, options.domain)
-    dtype = spec["input_dtype"] if spec.get("raw_inputs") else None
-    takes = _INPUTS.get(spec.get("input_kind", ""), f"{dtype or 'float32'} (batch, *input_shape), as in training")
+    one = options.central or options.domain is not None
+    require(spec.input_shape is not None, "This model's inputs are no tensors of one shape. Use cross_learning.load.")
+    require(
+        one or not spec.get("dense"), "Dense outputs are exported one network at a time. Give --domain or --central."
+    )
+    dtype = spec.input_dtype if spec.raw_inputs else None
+    takes = _INPUTS.get(spec.input_kind, f"{dtype or 'float32'} (batch, *input_shape), as in training")
     about = {key: spec.get(key) for key in ("classes", "input_shape", "columns", *["labels"] * ("labels" in spec))}
-    about |= {"domain": None if place < 0 else spec["domains"][place], "inputs": takes}
-    about["outputs"], example = model.target.outputs_are, example_input(spec["input_shape"], dtype)
-    if options.central or options.domain is not None:
+    about |= {"domain": None if place < 0 else spec.domains[place], "inputs": takes}
+    about["outputs"], example = model.target.outputs_are, example_input(spec.input_shape, dtype)
+    if one:
         program = programs.trace(model.network_for(about["domain"]), example)
         files = programs.write(program, output, about, (["inputs"], ["outputs"]))
     else:
@@ -75,10 +80,10 @@ def export(args: Sequence[str]) -> None:
 def _all_domains(model: DomainModule, example: Any, output: Path, about: dict[str, Any], as_onnx: bool) -> list[Path]:
     spec, served, examples = model.spec, Served(model), (example, torch.tensor([0, -1]))
     network = served.network
-    about |= {"domains": spec["domains"], "unknown_domains": "central" if network.serves_unknown else "NaN"}
+    about |= {"domains": spec.domains, "unknown_domains": "central" if network.serves_unknown else "NaN"}
     if not network.serves_unknown:
         print("Note: this model has no trained central network, so the rows of unknown domains get NaN.")
-    if as_onnx and spec.get("input_kind") == "table":
+    if as_onnx and spec.input_kind == "table":
         served.decode(*examples)
     if not served.decodes and not type(model.target).decode.__module__.startswith("cross_learning."):
         print("Note: the file gives the outputs before the target's `decode`, which the caller must apply.")

@@ -13,9 +13,9 @@ from cross_learning.cli.options import Options
 from cross_learning.cli.printing import describe_target, table
 from cross_learning.core.factories import instantiate
 from cross_learning.errors import require
+from cross_learning.training.feeds import Managed
 from cross_learning.training.module import DomainModule
 from datamodules import RatingsDataModule
-from datamodules.base import SplitDataModule
 from datamodules.errors import some
 
 _RATINGS = "{ratings:,} ratings from {range[0]:g} to {range[1]:g}, by {users:,} users of {items:,} items."
@@ -26,7 +26,7 @@ def prepare(args: Sequence[str]) -> None:
     settings = Options("prepare", args).resolve()
     model, data = fitting.make_model(settings), instantiate(settings["data"])
     data.prepare_data()
-    if isinstance(model, DomainModule):
+    if isinstance(model, DomainModule) and isinstance(data, Managed):
         model.build_for(data)
         alone = Trainer(
             accelerator=settings["trainer"]["accelerator"], devices=1, plugins=[LightningEnvironment()], logger=False
@@ -34,7 +34,7 @@ def prepare(args: Sequence[str]) -> None:
         model.attach(data, alone.strategy.root_device)
     cache = getattr(data, "cache_dir", None)
     cached = cache and ("columns" not in (spec := getattr(model, "spec", {})) or "text" in spec)
-    print(f"Ready. The cache is in {cache}" if cached else "This data needs no cache.")
+    print(f"Ready. The cache is in {cache}" if cached else "Ready. This data needs no cache of ours.")
 
 
 def inspect(args: Sequence[str]) -> None:
@@ -50,7 +50,7 @@ def inspect(args: Sequence[str]) -> None:
         summary: dict[str, Any] = {"ratings": len(values), "users": len(users), "items": len(items)}
         summary |= {"range": [values.min().item(), values.max().item()], "problems": data.notes()}
     else:
-        require(isinstance(data, SplitDataModule), "inspect needs one of this package's datamodules. Change --data.")
+        require(isinstance(data, Managed), "inspect needs one of this package's datamodules. Change --data.")
         summary = data.summary()
     summary["problems"] = list(map(with_flags, summary["problems"]))
     if "--json" in args:

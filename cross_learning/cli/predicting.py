@@ -1,21 +1,26 @@
 """predict."""
 
 import argparse
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from cross_learning import fitting
 from cross_learning.cli import ranking, runs
 from cross_learning.cli.messages import with_flags
-from cross_learning.cli.options import PlainParser, names_in
+from cross_learning.cli.options import Options, PlainParser, names_in
+from cross_learning.core.factories import instantiate
 from cross_learning.core.intervals import NO_INTERVALS
 from cross_learning.core.predictor import Predictor
+from cross_learning.core.spec import FROM_LOADERS
 from cross_learning.errors import UsageError, require
-from cross_learning.files import write_csv
+from cross_learning.files import replacing, write_csv
 from cross_learning.places import Places
-from cross_learning.training.checkpoints import load, read_checkpoint
+from cross_learning.training.checkpoints import KEY, load, read_checkpoint
+from cross_learning.training.feeds import feed_of
 from cross_learning.training.module import DomainModule
 from datamodules.errors import some
 from datamodules.names import name_key
@@ -40,14 +45,24 @@ def open_model(options: argparse.Namespace) -> Any:
 
 def place_of(model: DomainModule, name: str | None) -> int:
     """The index of the domain that --domain names."""
-    names, place = some(model.spec["domains"]), Places(model.spec)[name or ""]
+    names, place = some(model.spec.domains), Places(model.spec)[name or ""]
     require(name is not None, f"Choose a network: --domain with one of {names}, or --central.")
     require(place >= 0, f"There is no domain {name!r}. Give one of {names}, or ask for --central.")
     return place
 
 
 def predict(args: Sequence[str]) -> None:
-    """Write a CSV of predictions for an image, a folder of images or a table, or of each user's best items."""
+    """Write a CSV of predictions for an image, a folder of images or a table, or of each user's best items.
+
+    With a datamodule of your own it takes fit's --data options, and predicts from its predict_dataloader.
+    """
+    (first := argparse.ArgumentParser(add_help=False, exit_on_error=False)).add_argument("--ckpt_path", nargs="?")
+    path = first.parse_known_args(args)[0].ckpt_path
+    checkpoint = read_checkpoint(path, lazily=True) if path else {KEY: {}}
+    if checkpoint[KEY].get("spec", {}).get("input_kind") == FROM_LOADERS or any(
+        re.match("--data(=|$)", a) for a in args
+    ):
+        return _predict_from_loaders(args)
     add = (parser := PlainParser(predict)).add_argument
     add("--ckpt_path", type=Path, required=True)
     add("--inputs", "--data.root", type=Path, help="for ranking, by default the ratings of the fit")
@@ -67,14 +82,14 @@ def predict(args: Sequence[str]) -> None:
     ]
     for_ranking = ranking.add_options(parser.add_argument_group("for ranking"))
     model = open_model(options := parser.parse_args(args))
-    kind = model.spec.get("input_kind") if isinstance(model, DomainModule) else "ratings"
+    kind = model.spec.input_kind if isinstance(model, DomainModule) else "ratings"
     by_kind = {"ratings": for_ranking + for_files, "table": for_networks + for_tables + for_files}
     by_kind["image"] = for_networks + for_images
     for action in {*for_ranking, *by_kind["table"], *for_images}.difference(by_kind.get(kind or "", for_networks)):
         unused = getattr(options, action.dest) == action.default
         require(unused, f"{action.option_strings[0]} does not apply to this checkpoint. Leave it out.")
     options.day_first = options.day_first and options.day_first == "true"
-    stored = read_checkpoint(options.ckpt_path, lazily=True).get("datamodule_hyper_parameters", {})
+    stored = checkpoint.get("datamodule_hyper_parameters", {})
     if kind == "ratings":
         rows, source = ranking.ranked_rows(model, options, stored)
     else:
@@ -85,9 +100,47 @@ def predict(args: Sequence[str]) -> None:
     print(f"Predictions: {options.output}")
 
 
+def _add_loader_options(parser: Any) -> None:
+    runs.add_options(parser)
+    parser.add_argument("--output", type=str | None, help="FILE.csv, or FILE.pt for each domain's batches of outputs.")
+
+
+def _predict_from_loaders(args: Sequence[str]) -> None:
+    checkpoint = runs.open_checkpoint(
+        options := Options("predict", args, _add_loader_options), runs.locate(options)[0]
+    )[0]
+    model, data = fitting.restore(options.settings, checkpoint), instantiate(options.settings["data"])
+    plain = isinstance(model, DomainModule) and feed_of(data) is None
+    require(plain, "Here --data takes a datamodule of plain loaders. Give files as --inputs.")
+    dense, trainer = (
+        model.spec.get("dense"),
+        options.make_trainer(enable_progress_bar=False, enable_checkpointing=False),
+    )
+    output = Path(options.settings["output"] or f"predictions.{'pt' if dense else 'csv'}")
+    require(output.suffix == ".pt" or not dense, "Dense predictions fit no table. Give an --output that ends in .pt.")
+    require(trainer.world_size == 1, "predict takes one device. Set `devices` 1.")
+    runs.check_output(output, options.settings["ckpt_path"], options.settings["data"]["init_args"].get("root"))
+    found: Any = trainer.predict(model, datamodule=data)
+    names = ["(central)" if name is None else str(name) for name in trainer.predict_dataloaders or ()]
+    batches = dict(zip(names, found if names[1:] else [found], strict=True))
+    if output.suffix == ".pt":
+        with replacing(output) as file:
+            torch.save(batches, file)
+    else:
+        rows = [(name, model.target.as_rows(batch).cpu()) for name in names for batch in batches[name]]
+        places, predictor = Places(model.spec), Predictor(model)
+        domains = [name for name, batch in rows for _ in batch]
+        columns = predictor.decode(
+            torch.cat([batch for _, batch in rows]).double(), torch.tensor([places[n] for n in domains])
+        )
+        numbers = [row + 1 for name in names for row in range(domains.count(name))]
+        write_csv(output, [["input", "domain", *columns], *zip(numbers, domains, *columns.values(), strict=True)])
+    print(f"Predictions: {output}")
+
+
 def _places(model: DomainModule, options: argparse.Namespace, places: Places, names: list, stated: Any) -> list[int]:
     """The network that serves each of some rows, whose own domains may be `stated`."""
-    known = model.spec["domains"]
+    known = model.spec.domains
     if options.central:
         return [-1] * len(names)
     if options.domain is not None and options.unknown_domains == "central":
@@ -104,7 +157,7 @@ def _places(model: DomainModule, options: argparse.Namespace, places: Places, na
 
 def _rows(model: DomainModule, options: argparse.Namespace) -> Iterator[Sequence[object]]:
     model.to(torch.accelerator.current_accelerator(check_available=True) or "cpu", torch.float32)
-    predictor, served, unknown = Predictor(model), [*model.spec["domains"], "(central)"], set[str]()
+    predictor, served, unknown = Predictor(model), [*model.spec.domains, "(central)"], set[str]()
     by_name = Places(model.spec)
     example = model.rescale(model.tensor([[0.0] * model.target.num_outputs])).cpu()
     digits = ".9g" if example.dtype == torch.float32 else ""  # all that the model computes

@@ -8,10 +8,10 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from cross_learning.cli.messages import with_flags
+from cross_learning.training.feeds import Managed
 from cross_learning.training.module import DomainModule
 from cross_learning.training.new_domains import HELD_OUT
 from datamodules import RatingsDataModule
-from datamodules.base import SplitDataModule
 from datamodules.errors import some
 
 _MOST_ROWS = 20
@@ -37,7 +37,7 @@ def results_table(model: LightningModule, metrics: Mapping[str, float], stages: 
     if not isinstance(model, DomainModule):
         return table([("metric", "value"), *metrics.items()])
     score = model.selection_metric.name
-    names = model.spec["domains"]
+    names = model.spec.domains
     tags = {f"{stage} {score}": f"{stage}/{score}" for stage in stages} | {"central": f"{stages[-1]}/central/{score}"}
     measured = f"{stages[0]}/distance"
     tags |= {"distance": measured if any(key.startswith(measured) for key in metrics) else "distance"}
@@ -83,7 +83,7 @@ def describe_model(model: Any) -> str:
 
 def describe_data(data: Any) -> list[str]:
     """What one of our datamodules holds, and its problems."""
-    if not isinstance(data, SplitDataModule):
+    if not isinstance(data, Managed):
         return describe_notes(data)
     summary = data.summary()
     counts = [sum(domain[stage] for domain in summary["domains"].values()) for stage in ("train", "val", "test")]
@@ -93,7 +93,7 @@ def describe_data(data: Any) -> list[str]:
 
 def describe_notes(data: Any) -> list[str]:
     """What one of our readers has merged, dropped or reinterpreted."""
-    return describe_problems(data.notes()) if isinstance(data, SplitDataModule | RatingsDataModule) else []
+    return describe_problems(data.notes()) if isinstance(data, Managed | RatingsDataModule) else []
 
 
 def describe_target(summary: Mapping[str, Any], limit: int) -> str:

@@ -18,10 +18,9 @@ from cross_learning.errors import UsageError, require
 from cross_learning.files import write_json
 from cross_learning.training.checkpoints import KEY
 from cross_learning.training.dashboard import naming_events, run_logger
-from cross_learning.training.feeds import ManagedFeed
+from cross_learning.training.feeds import Managed, ManagedFeed
 from cross_learning.training.module import DomainModule
 from cross_learning.training.new_domains import HELD_OUT, add_domains
-from datamodules.base import SplitDataModule
 from datamodules.errors import some
 from datamodules.locks import locked
 
@@ -49,21 +48,19 @@ def _evaluate(command: str, stage: str, args: Sequence[str]) -> None:
     assert path is not None
     settings, run = options.settings, runs.run_of(path)
     require(not named or named.resolve() == run.resolve(), f"{path} is not of the run {named}. Leave --name out.")
-    model, data = fitting.make_model(settings), make_data(settings)
-    if networks := isinstance(model, DomainModule):
-        model.on_load_checkpoint(checkpoint)
-    model.load_state_dict(checkpoint["state_dict"])
+    model, data = fitting.restore(settings, checkpoint), make_data(settings)
+    networks = isinstance(model, DomainModule)
     model.new_data, changes = settings["new_data"], runs.changes(stored, settings)
     trainer = options.make_trainer(enable_progress_bar=printing.shows_bar(settings), enable_checkpointing=False)
     runs.say(*changes.values(), describe_devices(trainer))
     held_out: dict[str, float] = {}
-    if (managed := networks and isinstance(data, SplitDataModule)) and stage == "test":
+    if (managed := networks and isinstance(data, Managed)) and stage == "test":
         data, held_out = _score_held_out(model.to(trainer.strategy.root_device), data)
         _prepare_other_data(model, data, stored.get("data", {}).get("init_args", {}))
     with ending_ranks(trainer):
         getattr(trainer, command)(model, datamodule=data, verbose=False)
     scores = printing.finite(trainer.callback_metrics)
-    require(scores, f"This run has no {stage} samples. Train with a --data.{stage}_fraction above 0.")
+    require(scores, f"This run has no {stage} samples. {f'Train with a --data.{stage}_fraction above 0.' * managed}")
     if not trainer.is_global_zero:
         return
     runs.say(*printing.describe_notes(data))
@@ -117,7 +114,7 @@ def _score_held_out(model: DomainModule, data: Any) -> tuple[Any, dict[str, floa
     if not (names := data.held_out_domains()):
         return data, {}
     (part := data.held_out("all")).adopt(model.spec, new_domains=True)
-    unknown = set(part.domains_with_samples()).isdisjoint(model.spec["domains"])
+    unknown = set(part.domains_with_samples()).isdisjoint(model.spec.domains)
     all_samples = unknown and not data.states_split()
     count = len((part if all_samples else data.held_out("test")).sample_ids("test"))
     if not (count and model.has_centre):
@@ -132,7 +129,7 @@ def _score_held_out(model: DomainModule, data: Any) -> tuple[Any, dict[str, floa
 
 def _prepare_other_data(model: DomainModule, data: Any, stored_options: Mapping[str, Any]) -> None:
     """Let `test` score any labelled data: all of it if the run used none, and new domains by the central network."""
-    known = set(model.spec["domains"])
+    known = set(model.spec.domains)
     if new := add_domains(model, data):
         runs.say(f"The central network serves the unknown domains {some(new, 5)}.")
     samples, used = torch.cat([*ManagedFeed(data).fingerprints().values()]), model.seen.trained_on

@@ -30,7 +30,7 @@ from cross_learning.sweep.runner import Runner
 from cross_learning.sweep.selection import Outcome
 from cross_learning.sweep.store import Store
 from cross_learning.training.callbacks import requeueing
-from datamodules.base import SplitDataModule
+from cross_learning.training.feeds import Managed
 from datamodules.errors import DataError, some
 from datamodules.locks import locked
 
@@ -89,7 +89,7 @@ def _plan(settings: Settings) -> Plan:
 
 def _folds(settings: Settings, data: Any) -> int:
     """How many folds select. Unasked, they never replace validation rows that the user has marked or done without."""
-    require(isinstance(data, SplitDataModule), "sweep needs one of the datamodules of this package. Change --data.")
+    require(isinstance(data, Managed), "sweep needs one of the datamodules of this package. Change --data.")
     asked = count = settings["folds"]
     require(asked in (None, 0) or asked >= 2, f"--folds is {asked}. Give 2 or more, or 0 for none.")
     if asked is None:

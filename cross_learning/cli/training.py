@@ -20,6 +20,7 @@ from cross_learning.fitting import Settings
 from cross_learning.training import footprint
 from cross_learning.training.callbacks import RunCheckpoints
 from cross_learning.training.checkpoints import KEY
+from cross_learning.training.feeds import feed_of
 from cross_learning.training.module import DomainModule
 
 
@@ -77,12 +78,12 @@ def fit(args: Sequence[str]) -> None:
         runs.say(f"The run is finished; {how} to train on. Checkpoint: {path}")
         return
     require(resumable, "This checkpoint has no optimizer, so it cannot be resumed. Name it as `start_from`.")
-    getattr(model, "check_trainer", lambda trainer: None)(trial)
-    if networks:
+    model.check_trainer(trial)
+    if networks and (checkpoint or feed_of(data)):  # plain loaders are there only once the trainer has set them up
         model.on_load_checkpoint(checkpoint) if checkpoint else model.build_for(data)
         model.check_trainer(trial)
     del checkpoint  # which keeps open a file that training will replace
-    if isinstance(interval := trial.val_check_interval, int) and trial.check_val_every_n_epoch:
+    if isinstance(interval := trial.val_check_interval, int) and trial.check_val_every_n_epoch and feed_of(data):
         steps = len(data.train_dataloader())
         require(interval <= steps, f"An epoch has {steps} steps. Lower --trainer.val_check_interval to at most that.")
     run = run or (runs.new_run(root_of(settings)) if runs.is_first_process() else root_of(settings))
@@ -90,7 +91,7 @@ def fit(args: Sequence[str]) -> None:
         if not runs.is_first_process() or runs.results_in(run) == found:
             runs.say(*printing.describe_data(data), printing.describe_model(model))
             runs.say(f"Run: {run}" + (f", resumed from {path}" if path else ""), describe_devices(trial))
-            runs.say(footprint.describe(model, trial) if networks else "")
+            runs.say(footprint.describe(model, trial) if networks and model.spec else "")
             _train(options, model, data, run, path)
             return
     fit(args)  # another job has written there while this one waited, so all is decided anew

@@ -186,7 +186,7 @@ class TableEstimator(BaseEstimator, abc.ABC):
         if isinstance(backbone := self.module_.backbone, TextBackbone):  # training has just cached these texts
             embedder = Embedder(backbone.embed, backbone.width, backbone.identity())
             options["embeddings"] = functools.partial(cached_embeddings, embedder=embedder, cache=data.cache_dir)
-        if self._has_centre:
+        if self.module_.has_centre:
             found = differences.measure(self.module_, self._chunks(frame, **options)[0])
             self._about["differences"] = self._about["differences"] | found
 
@@ -197,7 +197,7 @@ class TableEstimator(BaseEstimator, abc.ABC):
         with isolated():
             self.module_ = module_of(checkpoint, **unstored)
         self._checkpoint, self._unstored = checkpoint, unstored
-        self.domains_, self.notes_ = np.array(self.module_.spec["domains"], dtype=object), self._about["notes"]
+        self.domains_, self.notes_ = np.array(self.module_.spec.domains, dtype=object), self._about["notes"]
         self.__dict__.pop("feature_names_in_", None)
         if (headings := self._about["headings"]) is not None:
             self.n_features_in_ = len(headings)
@@ -207,10 +207,6 @@ class TableEstimator(BaseEstimator, abc.ABC):
     @property
     def _about(self) -> dict[str, Any]:
         return self._checkpoint[KEY][ESTIMATOR]
-
-    @property
-    def _has_centre(self) -> bool:
-        return self.module_.central is not None and bool(self.module_.central_trained)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in super().__getstate__().items() if name != "module_"}
@@ -253,7 +249,7 @@ class TableEstimator(BaseEstimator, abc.ABC):
 
     def _as_in_training(self, frame: pd.DataFrame, named: bool) -> pd.DataFrame:
         """The frame under the training table's headings. Named columns may come in any order, and among others."""
-        headings, domain = self._about["headings"], self.module_.spec["domain_column"]
+        headings, domain = self._about["headings"], self.module_.spec.domain_column
         if not (named and self._about["named"]):
             require(headings is not None, "This model was trained on a file. Give a DataFrame with its columns.")
             require(
@@ -285,8 +281,11 @@ class TableEstimator(BaseEstimator, abc.ABC):
         chunks, unknown, notes = self._chunks(self._table(X), warn=True)
         if unknown:
             rows = f"{len(unknown):,} rows of X are of the unknown sites {some(list(dict.fromkeys(unknown)), 5)}"
-            remedy = f"Give one of {some(self.module_.spec['domains'])}"
-            require(self._has_centre, f"{rows}, and there is no central network. {remedy}, or fit a finite `epsilon`.")
+            remedy = f"Give one of {some(self.module_.spec.domains)}"
+            require(
+                self.module_.has_centre,
+                f"{rows}, and there is no central network. {remedy}, or fit a finite `epsilon`.",
+            )
             notes.append(f"{rows}, which the central network serves. {remedy}, or add them with adapt.")
         _warn(notes)
         parts = list(itertools.starmap(Predictor(self.module_), chunks))
@@ -308,13 +307,15 @@ class TableEstimator(BaseEstimator, abc.ABC):
             `slope`, how much it grows with a standard deviation of that input, or with that category.
         """
         check_is_fitted(self)
-        require(self._has_centre, "This model has no central network to differ from. Fit with a finite `epsilon`.")
+        require(
+            self.module_.has_centre, "This model has no central network to differ from. Fit with a finite `epsilon`."
+        )
         found = self._about["differences"]
         if X is not None:
             found = differences.measure(self.module_, self._chunks(self._table(X))[0])
         require(found or X is not None, "The command's checkpoints hold no differences. Give rows as `X`.")
         require(found, "`X` has no row of a known site. Give some.")
-        return differences.as_frame(found, self.module_.spec["domain_column"], getattr(self, "_labels", None))
+        return differences.as_frame(found, self.module_.spec.domain_column, getattr(self, "_labels", None))
 
     def plot_differences(self, X: Any = None) -> "Figure":
         """Draw `differences`: the sites that differ most by name, and with many sites all of them by their size."""

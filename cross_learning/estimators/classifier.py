@@ -35,7 +35,7 @@ class CrossLearningClassifier(ClassifierMixin, TableEstimator):
 
     def _take(self, checkpoint: dict[str, Any], unstored: dict[str, Any]) -> None:
         super()._take(checkpoint, unstored)
-        self._labels = labels.from_stored(self._about["labels"], self.module_.spec["classes"])  # in the model's order
+        self._labels = labels.from_stored(self._about["labels"], self.module_.spec.classes)  # in the model's order
         self.classes_ = np.sort(self._labels)
 
     def _as_cells(self, y: np.ndarray) -> np.ndarray:
@@ -45,18 +45,18 @@ class CrossLearningClassifier(ClassifierMixin, TableEstimator):
             f"The model has no class {some(list(pd.unique(y[places < 0])))}; it has {some(list(self.classes_))}. "
             "Correct the label or its type, or fit a new model.",
         )
-        return np.array(self.module_.spec["classes"], dtype=object)[places]
+        return np.array(self.module_.spec.classes, dtype=object)[places]
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """Each row's probabilities, in the order of `classes_`."""
         columns = self._columns(X)
-        names = [f"probability/{self.module_.spec['classes'][place]}" for place in np.argsort(self._labels)]
+        names = [f"probability/{self.module_.spec.classes[place]}" for place in np.argsort(self._labels)]
         require(set(names) <= set(columns), "This model's `target` decodes no probability for each class. Use predict.")
         return np.column_stack([columns[name] for name in names])
 
     def predict(self, X: Any) -> np.ndarray:
         """Each row's label, from its site's network or for an unknown site from the central one."""
         names = next(iter(self._columns(X).values()))
-        places = pd.Index(self.module_.spec["classes"]).get_indexer(names)
+        places = pd.Index(self.module_.spec.classes).get_indexer(names)
         require((places >= 0).all(), "The first column that this model's `target` decodes is no class. Make it one.")
         return self._labels[places]

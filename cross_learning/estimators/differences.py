@@ -39,9 +39,7 @@ def _sample(domains: Tensor, counts: Tensor) -> Tensor:
 def _gaps(model: DomainNetworks, inputs: Any, domains: Tensor) -> Tensor:
     """The site's values or probabilities minus the centre's."""
     own, central = (Predictor(model)(inputs, places) for places in (domains, torch.full_like(domains, -1)))
-    names = [f"probability/{name}" for name in model.spec["classes"] or () if f"probability/{name}" in own] or [*own][
-        :1
-    ]
+    names = [f"probability/{name}" for name in model.spec.classes or () if f"probability/{name}" in own] or [*own][:1]
     if isinstance(own[names[0]][0], str):  # a target that decodes to nothing but its label
         return torch.tensor(np.not_equal(own[names[0]], central[names[0]])).float()[:, None]
     return torch.from_numpy(np.column_stack([np.subtract(own[name], central[name]) for name in names])).float()
@@ -50,7 +48,7 @@ def _gaps(model: DomainNetworks, inputs: Any, domains: Tensor) -> Tensor:
 @torch.no_grad()
 def measure(model: DomainNetworks, chunks: Iterable[tuple[Any, Tensor]]) -> dict[str, list[Any]]:
     """For each known site among the rows, its values of `_COLUMNS`, as builtins."""
-    spec, count = model.spec, len(model.spec["domains"])
+    spec, count = model.spec, len(model.spec.domains)
     parts, places = zip(*chunks, strict=True)
     domains = torch.cat(places)
     if not (known := domains >= 0).any():
@@ -70,7 +68,7 @@ def measure(model: DomainNetworks, chunks: Iterable[tuple[Any, Tensor]]) -> dict
     shift = mean(gaps)
     gaps = gaps - shift[domains]
     spread = mean(gaps.square()).sqrt()
-    inputs = (inputs - torch.tensor(spec["input_mean"])) / torch.tensor(spec["input_std"])
+    inputs = (inputs - torch.tensor(spec.input_mean)) / torch.tensor(spec.input_std)
     inputs = inputs if inputs.shape[1] else torch.zeros_like(gaps)  # with text alone, no input explains anything
     inputs -= mean(inputs)[domains]
     covariances, variances = mean(inputs * gaps), mean(inputs.square())
@@ -80,7 +78,7 @@ def measure(model: DomainNetworks, chunks: Iterable[tuple[Any, Tensor]]) -> dict
     features = [names[i] if slope else None for i, slope in zip(best.flatten().tolist(), slopes, strict=True)]
     numbers = torch.cat([shift, spread, shift.hypot(spread)], 1).T.tolist()
     table = zip(rows.tolist(), classes.tolist(), *numbers, features, slopes.flatten().tolist(), strict=True)
-    return {name: list(row) for name, row in zip(spec["domains"], table, strict=True) if row[0]}
+    return {name: list(row) for name, row in zip(spec.domains, table, strict=True) if row[0]}
 
 
 def as_frame(found: Mapping[str, list[Any]], domain: str, labels: np.ndarray | None) -> pd.DataFrame:

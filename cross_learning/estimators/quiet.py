@@ -56,7 +56,7 @@ def isolated() -> Iterator[None]:
         )
         undo.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
         undo.callback(torch.set_default_dtype, torch.get_default_dtype())
-        undo.callback(setattr, rank_zero_only, "rank", rank_zero_only.rank)
+        undo.callback(vars(rank_zero_only).update, dict(vars(rank_zero_only)))  # its rank
         undo.enter_context(warnings.catch_warnings(action="ignore", category=PossibleUserWarning))
         for message in NOT_ACTIONABLE:
             warnings.filterwarnings("ignore", message)

@@ -61,8 +61,8 @@ class AllDomains(nn.Module):
 
     def __init__(self, model: DomainNetworks) -> None:
         super().__init__()
-        self.count, tasks = len(model.spec["domains"]), model.tasks if model.separated else None
-        self.serves_unknown = model.central is not None and bool(model.central_trained)
+        self.count, tasks = len(model.spec.domains), model.tasks if model.separated else None
+        self.serves_unknown = model.has_centre
         self.one_pass = tasks is not None and tasks.shares_central
         self.before, self.target, self.rescale = nn.Sequential(*model.preprocessing()), model.target, model.rescale
         self.central = model.central if self.serves_unknown or self.one_pass or tasks is None else None

@@ -144,5 +144,7 @@ def test_onnx_reads_iso_dates_as_pandas_does():
     dates = ["1970-01-01", "2024-02-29", "1900-03-01", "2100-12-31 23:59", "2008-09-08T08:09:07.5Z"]
     dates += ["2000-01-31 06:00:00+00:00"]
     days = (pd.to_datetime(dates, format="ISO8601", utc=True) - pd.Timestamp(0, tz="UTC")) / pd.Timedelta(days=1)
-    found = run(text.days_of, [*dates, "", "01/02/2020", "2020-13-01"], "DOUBLE")
+    found = run(
+        lambda graph, given: text.days_of(graph, given, zoned=False), [*dates, "", "01/02/2020", "2020-13-01"], "DOUBLE"
+    )
     np.testing.assert_allclose(found, [*days, np.nan, np.nan, np.nan], rtol=0, atol=1e-8)

@@ -105,17 +105,20 @@ def test_an_estimator_takes_raw_text(encoder, embedded):
 def test_text_is_recognised_and_gets_an_encoder(encoder, cli, refused):
     assert "holds free text. To learn from it, list it under --data.text" in refused(f"fit {DATA}")
     assert "another option names it" in refused(f"fit {DATA} --data.text rating")
-    assert "Text needs an encoder" in refused(f"prepare {DATA} --data.text review")
+    assert "Text needs an encoder" in refused(f"prepare {DATA} --data.text review --model.backbone null")
     assert "backbone: hf/" in cli(f"fit {DATA} --data.text review --model.epsilon 0.1 --print_config").out
     column = json.loads(cli(f"inspect {DATA} --data.text review --json").out)["columns"][-1]
     assert (column["kind"], column["words"][::2]) == ("text", [5, 9])
 
 
-def test_equal_texts_are_noted_and_can_be_kept_together():
-    frame = pd.concat([reviews(60)] * 3)
-    for group in (None, "review"):
-        notes = TableDataModule(frame, "shop", "rating", text="review", group=group).notes()
-        assert any("have the text of a training row" in note for note in notes) == (group is None)
+def test_equal_texts_stay_on_one_side():
+    frame = pd.concat([reviews(60)] * 3).assign(day=np.arange(180) % 7 / 2)
+    data = TableDataModule(frame, "shop", "rating", text="review")
+    train, test = (
+        {frame["review"].iloc[i] for batch in loader for i in batch["indices"].tolist()}
+        for loader in (data.constraint_dataloader(), data.test_dataloader())
+    )
+    assert train and test and train.isdisjoint(test)
 
 
 def test_finetune_takes_text_and_scores_it_in_small_batches(encoder, cli):
