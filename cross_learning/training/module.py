@@ -130,7 +130,7 @@ class DomainModule(StagedModel):
             network.zero_grad()  # so that weight decay and momentum leave it alone
         optimizer = cast(Optimizer, self.optimizers())
         optimizer.step()
-        self.zero_grad()
+        optimizer.zero_grad()
         if not self.pooled:
             self.method.after_step(step)
             if self.central is not None:

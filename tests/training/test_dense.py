@@ -33,6 +33,14 @@ def test_masks_with_ignored_pixels_train_as_the_plain_loop(options, sides):
     assert_same_training(fitted(network, data, **options), expected)
 
 
+def test_a_users_distance_gets_a_row_for_each_element():
+    network, data = segmenter(3), loaders(masks(), 3)
+    loss = nn.CrossEntropyLoss(ignore_index=255)
+    expected = algorithm_1(network, data, loss, lambda a, b, y: (a - b).square().sum(1)[y != 255] / 9)
+    model = fitted(network, data, loss=loss, distance=lambda a, b: (a - b).square().sum(dim=1) / 9)
+    assert_same_training(model, expected)
+
+
 def test_a_weighted_loss_keeps_torchs_own_mean():
     network, data = segmenter(3), loaders(masks(), 3)
     loss = nn.CrossEntropyLoss(torch.tensor([0.2, 1, 3]), ignore_index=255)

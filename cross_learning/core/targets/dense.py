@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from cross_learning.core import metrics
-from cross_learning.core.distances import Distance
+from cross_learning.core.distances import DISTANCES, Distance
 from cross_learning.core.metrics import Metric, SummedMetric, Sums
 from cross_learning.core.spec import LoaderSpec
 from cross_learning.core.targets.base import Target, check_classes, check_labels
@@ -27,11 +27,13 @@ class Dense(Target):
     """The outputs and the targets keep the shapes that the network and the loader gave them."""
 
     usual_loss: Callable[..., Tensor]
+    usually_ignored: float = _IGNORED
     loss_takes_targets_as_given = False
 
     def __init__(self, spec: LoaderSpec) -> None:
         super().__init__(spec)
-        self.num_outputs, self.axis, self.ignore_index = spec.num_outputs, spec.channel_axis, spec.ignore_index
+        self.num_outputs, self.axis = spec.num_outputs, spec.channel_axis
+        self.ignore_index = self.usually_ignored if spec.ignore_index is None else spec.ignore_index
         self._has_channels = len(spec.output_shape) > 0 and [0, *spec.output_shape][self.axis] == self.num_outputs
 
     def as_rows(self, outputs: Tensor) -> Tensor:
@@ -47,18 +49,19 @@ class Dense(Target):
 
     def known(self, targets: Tensor, like: Tensor | None = None) -> Tensor:
         """Which targets count: with the rows first and all else flat, or in the shape of `like`."""
-        known = ~targets.isnan()
-        if self.ignore_index is not None:
-            known &= targets.float() != self.ignore_index  # as bytes, -100 would be 156
+        if not targets.is_floating_point():
+            known = targets.long() != self.ignore_index  # as bytes, -100 would be 156
+        else:
+            known = ~targets.isnan() & (targets != self.ignore_index)
         return known.reshape((len(targets), -1) if like is None else like.shape)
 
     def elements(self, targets: Tensor) -> Tensor:
-        return self.known(targets).sum(1)
+        return self.known(targets).count_nonzero(1)
 
     def row_means(self, values: Tensor, known: Tensor) -> Tensor:
         """Each row's mean of the values that are known."""
         values, known = values.reshape(len(values), -1), known.reshape(len(known), -1)
-        return values.where(known, 0).sum(1) / known.sum(1).clamp_min(1)
+        return values.where(known, 0).sum(1) / known.count_nonzero(1).clamp_min(1)
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         pair = (outputs, targets) if self.loss_takes_targets_as_given else self._for_loss(outputs, targets)
@@ -70,11 +73,13 @@ class Dense(Target):
         return outputs, targets.reshape(outputs.shape).to(outputs).where(self.known(targets, outputs), 0)
 
     def row_distances(self, distance: Distance, outputs: Tensor, central: Tensor, targets: Tensor) -> Tensor:
-        own, other = (self._moved(x).movedim(1, -1).reshape(-1, self.num_outputs) for x in (outputs, central))
+        own, other = (self._moved(x).movedim(1, -1) for x in (outputs, central))
+        if distance not in DISTANCES.values():  # the user's takes plain rows, which costs a copy
+            own, other = own.flatten(0, -2), other.flatten(0, -2)
         known = self.known(targets)
-        if known.numel() != len(own):  # a target for each channel
+        if known.numel() * self.num_outputs != own.numel():  # a target for each channel
             known = self._moved(self.known(targets, outputs)).any(1)
-        return self.row_means(distance(own, other).view(len(outputs), -1), known)
+        return self.row_means(distance(own, other).reshape(len(outputs), -1), known)
 
     def decode(self, predictions: Tensor) -> dict[str, list[Any]]:
         raise UsageError("Dense predictions fit no table. Take them from trainer.predict, or from the model itself.")
@@ -102,7 +107,6 @@ class DenseClasses(Dense):
         super().__init__(spec)
         require(spec.classes, "This `target` needs classes, and the data has none. Leave it out.")
         self.register_buffer("weights", weights_of_classes(spec, class_weights), persistent=False)
-        self.ignore_index = _IGNORED if self.ignore_index is None else self.ignore_index
         overlaps, accuracy = (Dice(self), Iou(self)), ElementAccuracy(self)
         self._is_mask = self.axis == 1 and len(spec.output_shape) > 1
         self.metrics = (*overlaps, accuracy) if self._is_mask else (accuracy, *overlaps)
@@ -118,7 +122,9 @@ class DenseClasses(Dense):
     def channels_second(self, predictions: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         predictions = self._moved(predictions)
         _require_fit(shape := predictions[:, 0].shape, targets.shape)
-        return predictions, targets.long().where(self.known(targets, targets), _IGNORED).reshape(shape)
+        if targets.is_floating_point() or self.ignore_index != _IGNORED:
+            targets = targets.long().where(self.known(targets, targets), _IGNORED)
+        return predictions, targets.long().reshape(shape)
 
     def _for_loss(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         outputs, classes = self.channels_second(outputs, targets)
@@ -140,13 +146,11 @@ class DenseClasses(Dense):
         """For each row and class: the elements both predicted and true, and those predicted plus those true."""
         predictions, classes = self.channels_second(predictions, targets)
         predicted, classes = (x.reshape(len(x), -1) for x in (predictions.max(1).indices, classes))
-
-        def count(indices: Tensor, chosen: Tensor) -> Tensor:
-            counts = indices.new_zeros(len(indices), self.num_outputs).scatter_add_(1, indices, chosen.long())
-            return counts[:, 1:] if self.num_outputs == 2 else counts  # of two, the first is the background
-
-        sizes = count(predicted, classes >= 0) + count(classes.clamp_min(0), classes >= 0)
-        return count(predicted, predicted == classes), sizes
+        known, hit = (classes >= 0).float(), (predicted == classes).float()
+        empty = known.new_zeros(len(known), self.num_outputs)
+        sizes = empty.scatter_add(1, predicted, known).scatter_add_(1, classes.clamp_min(0), known)
+        first = int(self.num_outputs == 2)  # of two classes, the first is the background
+        return empty.scatter_add(1, predicted, hit)[:, first:], sizes[:, first:]
 
 
 class DenseLabels(Dense):
@@ -179,6 +183,7 @@ class DenseNumbers(Dense):
     """Numbers for each element, with the squared error."""
 
     usual_loss, outputs_are = functional.mse_loss, "values in the target's units"
+    usually_ignored = math.nan
 
     def __init__(self, spec: LoaderSpec) -> None:
         super().__init__(spec)
@@ -225,7 +230,11 @@ class Dice(_OfElements):
     def terms(self, predictions: Tensor, targets: Tensor) -> dict[str, Tensor]:
         elements = self.target.elements(targets).clamp_min(1)[:, None].to(predictions)
         shares = zip(("both", "sizes"), self.target.overlaps(predictions, targets), strict=True)
-        return {f"{name}_{i}": column for name, counts in shares for i, column in enumerate((counts / elements).T)}
+        return {
+            f"{name}_{i}": column
+            for name, counts in shares
+            for i, column in enumerate((counts.to(elements) / elements).T)
+        }
 
     def from_sums(self, sums: Sums) -> np.ndarray:
         count = sum(name.startswith("both_") for name in sums)
