@@ -14,6 +14,7 @@ import numpy as np
 from benchmarks.ranking_peers import METHODS, Split
 from cross_learning.structured import PairwiseLoss
 from datamodules.ratings import RatingsDataModule
+from datamodules.ratings.splitting import dense
 
 SETS = {"movielens": {"halvings": 4}, "jester1": {}, "jester2": {}, "jester3": {}, "sushi": {}}
 OURS = ("popularity", "ridge", "trace norm", "trace norm, pair tasks")
@@ -27,10 +28,10 @@ def load(name, root, seed):
     """The split that `cross-learning fit --data.split_seed SEED` uses, and the test users' halves."""
     data = RatingsDataModule(root, split_seed=seed, **SETS[name])
     (batch,) = data.train_dataloader()
-    arrays = [batch[key] for key in ("ratings", "known", "held_out")]
-    arrays += [batch["validation"][key] for key in ("known", "held_out")]
-    test = [np.concatenate([batch[key] for batch in data.test_dataloader()]) for key in ("known", "held_out")]
-    return Split(*(array.numpy() for array in arrays), seed), test
+    arrays = [dense(batch[key]) for key in ("ratings", "known", "held_out")]
+    arrays += [dense(batch["validation"][key]) for key in ("known", "held_out")]
+    test = [np.concatenate([dense(batch[key]) for batch in data.test_dataloader()]) for key in ("known", "held_out")]
+    return Split(*arrays, seed), test
 
 
 def run(method, split, test):
@@ -47,9 +48,9 @@ def popularity_with_zeros(root):
     data = RatingsDataModule(root, halvings=1)
     (train,) = data.train_dataloader()
     test = np.concatenate(
-        [np.fmax(batch["known"].numpy(), batch["held_out"].numpy()) for batch in data.test_dataloader()]
+        [np.fmax(dense(batch["known"]), dense(batch["held_out"])) for batch in data.test_dataloader()]
     )
-    order = np.argsort(-np.nan_to_num(train["ratings"].numpy()).mean(0))
+    order = np.argsort(-np.nan_to_num(dense(train["ratings"])).mean(0))
     return np.nanmean(PairwiseLoss()(np.tile(order, (len(test), 1)), np.nan_to_num(test)))
 
 

@@ -21,8 +21,7 @@ from cross_learning.structured.descent import descent_steps
 from cross_learning.structured.kernels import Gram, center_gram_, gaussian_kernel
 from cross_learning.structured.outputs import OutputGrams, Task
 from cross_learning.structured.trace_norm import gradient_norm, subspace_rounds, zero_solution
-from datamodules.ratings import splitting
-from datamodules.ratings.files import find_ratings, read_ratings
+from datamodules.ratings import RatingsDataModule, splitting
 
 SAMPLES, GAP = 2000, 1e-6
 TRIAL_STEPS = 120
@@ -48,7 +47,7 @@ def problem(ratings, rank, missing):
     center_gram_(gram)
     codes = PairwiseLoss().encode(outputs[:SAMPLES], gram.device).outputs
     if not missing:  # both solvers get two kernel matrices, which is Algorithm 1's input
-        codes = OutputGrams([Task(torch.arange(SAMPLES), codes.values @ codes.values.T)], SAMPLES)
+        codes = OutputGrams([Task(torch.arange(SAMPLES), codes.values @ codes.values.T)])
     return Gram(gram), codes, model.regularization_
 
 
@@ -127,7 +126,7 @@ def main():
     parser.add_argument("--limit", type=float, default=300, help="seconds after which the descent is stopped")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
-    read = read_ratings(find_ratings(arguments.root))
+    read = RatingsDataModule(arguments.root).ratings
     ratings = splitting.dense(read.sparse(np.arange(len(read.users)), read.items))
     (solvers if arguments.benchmark == "solvers" else scale)(ratings, arguments)
 

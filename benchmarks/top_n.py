@@ -38,8 +38,8 @@ class Stage:
     def __init__(self, loader):
         batches = list(loader)
         self.users = [user for batch in batches for user in batch["users"]]
-        self.known, self.held_out = (vstack([b[f"sparse_{name}"] for b in batches]) for name in ("known", "held_out"))
-        self.times = vstack([b["sparse_times"] for b in batches]) if "sparse_times" in batches[0] else None
+        self.known, self.held_out = (vstack([b[name] for b in batches]) for name in ("known", "held_out"))
+        self.times = vstack([b["times"] for b in batches]) if "times" in batches[0] else None
         self.known.data[:] = self.held_out.data[:] = 1
         self.inputs = functools.cache(self._inputs)
 

@@ -32,6 +32,7 @@ from cross_learning.structured.trace_norm import SMALL
 
 Kernel = Literal["linear", "gaussian", "precomputed"]
 Samples = Tensor | SparseMatrix
+Data = tuple[Samples, np.ndarray]
 Progress = Callable[[dict[str, float]], None]
 
 VALIDATION_SHARE = 0.2
@@ -78,11 +79,11 @@ class SurrogateEstimator(BaseEstimator, ABC):
             _check_width(X_val, X.shape[1], "validation X")
             if len(y.shape) > 1 and y_val.shape[1:] != y.shape[1:]:
                 raise ValueError(f"validation y has shape {y_val.shape} and y {y.shape}: give both the same columns")
-            fit, predictor = self._select(X, y, X_val, y_val, loss, lams, progress)
+            fit, predictor = self._select((X, y), (X_val, y_val), loss, lams, progress)
         else:
             if lams is None or len(lams) > 1:
                 lams = [self._select(*self._hold_out(X, y), loss, lams, progress)[0].lam]
-            fit, predictor = next(self._fits(X, y, loss, lams))
+            fit, predictor = next(self._fits((X, y), loss, lams, lambda predictor: False))
         fit.warn()
         self.loss_, self.predictor_, self.n_features_in_ = loss, predictor, X.shape[1]
         self.regularization_, self.certificate_ = fit.lam, fit.certificate
@@ -112,35 +113,21 @@ class SurrogateEstimator(BaseEstimator, ABC):
         return tags
 
     def _select(
-        self,
-        X: Samples,
-        y: np.ndarray,
-        X_val: Samples,
-        y_val: np.ndarray,
-        loss: StructuredLoss,
-        lams: list[float] | None,
-        progress: Progress | None,
+        self, train: Data, validation: Data, loss: StructuredLoss, lams: list[float] | None, progress: Progress | None
     ) -> tuple[Fit, Predictor]:
         """The fit with the least validation loss along the path."""
-        least, X = np.inf, self._dense_if_faster(X)
+        least, X = np.inf, self._dense_if_faster(train[0])
 
         def costly(predictor: Predictor) -> bool:
             sparse_path = lams is None and isinstance(X, SparseMatrix)
             return sparse_path and predictor.right is not None and predictor.left.shape[1] >= COSTLY_RANK
 
         def hopeless(predictor: Predictor) -> bool:
-            return costly(predictor) and _mean_loss(loss.evaluate(predictor, X_val, y_val)) > HOPELESS * least
+            return costly(predictor) and _mean_loss(loss.evaluate(predictor, *validation)) > HOPELESS * least
 
-        for fit, predictor in self._fits(X, y, loss, lams, hopeless):
-            val_loss = _mean_loss(loss.evaluate(predictor, X_val, y_val))
-            self.path_.append(
-                {
-                    "regularization": fit.lam,
-                    "validation_loss": val_loss,
-                    "rank": min(fit.left.shape),
-                    "certificate": fit.certificate,
-                }
-            )
+        for fit, predictor in self._fits((X, train[1]), loss, lams, hopeless):
+            val_loss = _mean_loss(loss.evaluate(predictor, *validation))
+            self.path_.append({"regularization": fit.lam, "validation_loss": val_loss} | fit.figures())
             if progress is not None:
                 progress(self.path_[-1])
             spent = costly(predictor) and val_loss > WORTHWHILE * least
@@ -151,15 +138,10 @@ class SurrogateEstimator(BaseEstimator, ABC):
         return best
 
     def _fits(
-        self,
-        X: Samples,
-        y: np.ndarray,
-        loss: StructuredLoss,
-        lams: Sequence[float] | None,
-        hopeless: Callable[[Predictor], bool] = lambda predictor: False,
+        self, train: Data, loss: StructuredLoss, lams: list[float] | None, hopeless: Callable[[Predictor], bool]
     ) -> Iterator[tuple[Fit, Predictor]]:
         """A trace-norm fit that is `hopeless` after its first round is not solved any further."""
-        X = self._dense_if_faster(X)
+        X, y = self._dense_if_faster(train[0]), train[1]
         inputs, mean, gamma = self._centered_inputs(X)
         surrogate = loss.encode(y, X.device)
         outputs = surrogate.outputs
@@ -178,10 +160,7 @@ class SurrogateEstimator(BaseEstimator, ABC):
             return Predictor(left, right, offset, anchors, gamma)
 
         for lam in lams or path.grid():
-            if isinstance(path, TraceNormPath):
-                fit = path.solve(lam, lambda early: hopeless(predictor_of(early)))
-            else:
-                fit = path.solve(lam)
+            fit = path.solve(lam, lambda early: hopeless(predictor_of(early)))
             yield fit, predictor_of(fit)
 
     def _rounds(self) -> bool:
@@ -215,14 +194,14 @@ class SurrogateEstimator(BaseEstimator, ABC):
             gram = gaussian_kernel(X, X, gamma)
         return Gram(gram), center_gram_(gram), gamma
 
-    def _hold_out(self, X: Any, y: np.ndarray) -> tuple[Tensor, np.ndarray, Tensor, np.ndarray]:
+    def _hold_out(self, X: Any, y: np.ndarray) -> tuple[Data, Data]:
         count = int(VALIDATION_SHARE * len(X))
         if not count:
             raise ValueError(f"{len(X)} samples are too few to hold some out: give `validation` or `regularization`")
         held, kept = np.split(np.random.default_rng(self.random_state).permutation(len(X)), [count])
         if self.kernel == "precomputed":
             X = X[:, kept]
-        return X[kept], y[kept], X[held], y[held]
+        return (X[kept], y[kept]), (X[held], y[held])
 
     def check_options(self) -> None:
         """Raise ValueError for an option that `fit` could not use."""
@@ -305,9 +284,7 @@ def _path_can_stop(losses: list[float]) -> bool:
     return overfitting or plateau
 
 
-def _samples(
-    X: Any, y: Any, loss: StructuredLoss, device: str | torch.device, prefix: str = ""
-) -> tuple[Samples, np.ndarray]:
+def _samples(X: Any, y: Any, loss: StructuredLoss, device: str | torch.device, prefix: str = "") -> Data:
     X, y = X if isinstance(X, SparseMatrix) else as_matrix(X, f"{prefix}X", device), loss.check(y)
     if not y.shape or len(X) != len(y):
         raise ValueError(f"{prefix}X has {len(X)} rows but {prefix}y has shape {y.shape}: give one output per row")

@@ -55,10 +55,8 @@ class SparseFeatures(Features):
 
     def __init__(self, sparse: SparseMatrix, dtype: torch.dtype) -> None:
         super().__init__(sparse.values.new_zeros(()).expand(sparse.shape))
-        self.sparse, self.mean = (
-            sparse.with_values(sparse.values.to(dtype)),
-            sparse.column_sums(sparse.values) / len(sparse),
-        )
+        self.sparse = sparse.with_values(sparse.values.to(dtype))
+        self.mean = sparse.column_sums(sparse.values) / len(sparse)
 
     def trace(self) -> float:
         return float(self.sparse.values.double().square().sum() - len(self.sparse) * self.mean.square().sum())

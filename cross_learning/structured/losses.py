@@ -170,7 +170,7 @@ class CandidateLoss(StructuredLoss):
         gram = _table(self.output_kernel, distinct, distinct, "output_kernel", device)[indices][:, indices]
         check_gram(gram, "The matrix of output_kernel")
         center_gram_(gram)
-        outputs = OutputGrams([Task(torch.arange(len(y), device=device), gram)], len(y))
+        outputs = OutputGrams([Task(torch.arange(len(y), device=device), gram)])
         return Surrogate(outputs, table.mean(0), readout=(table - table.mean(0)).T)
 
     def decode(self, scores: Tensor) -> np.ndarray:

@@ -16,14 +16,13 @@ from tqdm import tqdm
 
 from cross_learning.errors import UsageError, require
 from cross_learning.structured.arrays import as_matrix, check_choice
-from cross_learning.structured.lists import best_items
 from cross_learning.structured.pairwise import PairwiseRanker
 from cross_learning.structured.path import Penalty, Solver
 from cross_learning.structured.predictor import Predictor
 from cross_learning.structured.ranker import Ranker, sparse_in
 from cross_learning.structured.ranking import Decoder, Tasks
 from cross_learning.structured.sparse import SparseMatrix
-from cross_learning.structured.top_n import TopNRanker
+from cross_learning.structured.top_n import TopNRanker, best_items
 from cross_learning.training.checkpoints import StoredModule
 from cross_learning.training.feeds import Batch
 from cross_learning.training.fingerprints import refuse_seen
@@ -127,15 +126,12 @@ class LowRankStructuredPrediction(StoredModule):
 
     def configure_callbacks(self) -> list[Callback]:
         self.check_trainer(self.trainer)  # the only hook that runs before the ranks wait for each other
-        require(hasattr(self._data, "user_ids"), "This model ranks from ratings. Give it a RatingsDataModule as data.")
         return []
 
     def setup(self, stage: str) -> None:
         """Have the data split for the objective, and refuse a fit that is too large before its examples are made."""
         data = self._data
-        if not hasattr(data, "fit_size"):
-            require(not self._top_n, "The objective top_n splits its own data. Give it a RatingsDataModule.")
-            return
+        require(hasattr(data, "fit_size"), "This model ranks from ratings. Give it a RatingsDataModule as data.")
         data.split_within_users(self._top_n)
         if stage != "fit":
             return
@@ -261,8 +257,8 @@ class LowRankStructuredPrediction(StoredModule):
         """The users' names, and each one's `order` of indices into `items`."""
         place = {item: column for column, item in enumerate(self._data.items)}
         columns = [place.get(item, -1) for item in self.items]
-        matrices = [batch["known"], *([batch["times"].nan_to_num(math.nan)] if "sparse_times" in batch else [])]
-        aligned = (nn.functional.pad(matrix, (0, 1), value=math.nan)[:, columns] for matrix in matrices)
+        matrices = (sparse_in(batch, name).dense(math.nan) for name in ("known", "times") if name in batch)
+        aligned = (nn.functional.pad(m.nan_to_num(math.nan), (0, 1), value=math.nan)[:, columns] for m in matrices)
         return {"users": batch["users"], "order": self(*aligned)}
 
     def get_extra_state(self) -> dict[str, Any]:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from cross_learning.structured.kernels import Gram, Subspace
-from cross_learning.structured.sparse import offsets_of, product, row_sums, sampled_product
+from cross_learning.structured.sparse import SparseMatrix
 
 # Above this share of observed entries, a dense matrix product is faster than a sparse one.
 DENSE_SHARE = 0.1
@@ -56,29 +56,19 @@ class Codes:
 
 
 class PartialCodes(Codes):
-    """The observed entries of an n x D matrix, in row-major order. Each column is a task with its own samples.
+    """The observed `cells` of an n x D matrix. Each column is a task with its own samples.
 
     With `contrasts`, only differences within a row count: the mean of a row's observed entries is subtracted from
     its codes and predictions. A row with k entries then costs its squared error over all pairs, divided by k.
     """
 
-    def __init__(
-        self, rows: Tensor, columns: Tensor, values: Tensor, shape: tuple[int, int], contrasts: bool = False
-    ) -> None:
-        self.rows, self.columns, self.shape, self.width = rows, columns, shape, shape[1]
-        self.contrasts = contrasts
-        self._row_counts = torch.bincount(rows, minlength=shape[0])
-        column_counts = torch.bincount(columns, minlength=shape[1])
-        self.observed_share = column_counts.to(values) / shape[0]
-        self._offsets = offsets_of(self._row_counts)
-        self.values = self._contrast(values.clone())
-        self._dense = len(values) > DENSE_SHARE * shape[0] * shape[1]
+    def __init__(self, cells: SparseMatrix, contrasts: bool = False) -> None:
+        self.cells, self.width, self.contrasts = cells, cells.width, contrasts
+        self.observed_share = cells.column_sums(torch.ones_like(cells.values)) / len(cells)
+        self.values = self._contrast(cells.values.clone())
+        self._dense = len(cells.values) > DENSE_SHARE * len(cells) * cells.width
         if self._dense:
-            self._flat = rows * shape[1] + columns
-            self._scattered = values.new_zeros(shape)
-        else:
-            self._by_column = columns.argsort(stable=True)
-            self._transposed_layout = (offsets_of(column_counts), rows[self._by_column])
+            self._flat, self._scattered = cells.rows * cells.width + cells.columns, self.values.new_zeros(cells.shape)
 
     def in_single_precision(self) -> "PartialCodes":
         """Sparse codes whose products are rounded to float32, which makes them about four times as fast.
@@ -92,19 +82,17 @@ class PartialCodes(Codes):
     def sample(self, embedded: Tensor, right: Tensor) -> Tensor:
         if self._dense:
             return self._contrast((embedded @ right.T).view(-1).index_select(0, self._flat))
-        return self._contrast(
-            sampled_product(embedded.to(self.values), right.to(self.values), self._offsets, self.columns)
-        )
+        return self._contrast(self.cells.sample(embedded.to(self.values), right.to(self.values)))
 
     def times(self, values: Tensor, right: Tensor) -> Tensor:
         if self._dense:
             return self._scatter(values) @ right
-        return product(values, self._offsets, self.columns, right)
+        return self.cells.with_values(values) @ right
 
     def transposed_times(self, values: Tensor, embedded: Tensor) -> Tensor:
         if self._dense:
             return self._scatter(values).T @ embedded
-        return product(values.index_select(0, self._by_column), *self._transposed_layout, embedded).double()
+        return (self.cells.T.with_values(values.index_select(0, self.cells.by_column)) @ embedded).double()
 
     def _scatter(self, values: Tensor) -> Tensor:
         self._scattered.view(-1).scatter_(0, self._flat, values)
@@ -114,17 +102,16 @@ class PartialCodes(Codes):
         """In place."""
         if not self.contrasts:
             return values
-        means = row_sums(values, self._offsets) / self._row_counts.clamp(min=1)
-        return values.sub_(means.index_select(0, self.rows))
+        means = self.cells.row_sums(values) / self.cells.counts.clamp(min=1)
+        return values.sub_(means.index_select(0, self.cells.rows))
 
 
 def codes_of(matrix: Tensor, contrasts: bool = False) -> Codes:
     """The codes in a dense matrix where NaN marks a missing output."""
-    observed = ~matrix.isnan()
-    if observed.all():  # with complete rows, the best predictions of centred codes are centred already
-        return Codes(matrix - matrix.mean(1, keepdim=True) if contrasts else matrix)
-    rows, columns = observed.nonzero().T.contiguous()
-    return PartialCodes(rows, columns, matrix[observed], (matrix.shape[0], matrix.shape[1]), contrasts)
+    if matrix.isnan().any():
+        return PartialCodes(SparseMatrix.from_ratings(matrix), contrasts)
+    # With complete rows, the best predictions of centred codes are centred already.
+    return Codes(matrix - matrix.mean(1, keepdim=True) if contrasts else matrix)
 
 
 @dataclass
@@ -138,8 +125,8 @@ class Task:
 class OutputGrams:
     """Outputs known only through inner products, so their codes may have infinite dimension."""
 
-    def __init__(self, tasks: Sequence[Task], num_samples: int) -> None:
-        self.tasks, self.num_samples = tasks, num_samples
+    def __init__(self, tasks: Sequence[Task]) -> None:
+        self.tasks = tasks
         self.width = sum(len(task.rows) for task in tasks)
 
     def split(self, right: Tensor) -> tuple[Tensor, ...]:

@@ -16,8 +16,7 @@ from cross_learning.errors import require
 from cross_learning.structured.arrays import check_choice, check_positive
 from cross_learning.structured.descent import descent_steps
 from cross_learning.structured.kernels import Features, Gram, Inputs
-from cross_learning.structured.outputs import Codes, OutputGrams, Outputs
-from cross_learning.structured.ridge import RidgeSolver
+from cross_learning.structured.outputs import Codes, Outputs
 from cross_learning.structured.trace_norm import gradient_norm, subspace_rounds, zero_solution
 
 Penalty = Literal["trace_norm", "ridge"]
@@ -43,6 +42,10 @@ class Fit:
     converged: bool
     certificate: float = math.nan
     rank_limited: bool = False
+
+    def figures(self) -> dict[str, float]:
+        """What a path reports of it."""
+        return {"regularization": self.lam, "rank": min(self.left.shape), "certificate": self.certificate}
 
     def warn(self) -> None:
         """Warn if this is not the optimum."""
@@ -91,22 +94,50 @@ class TraceNormPath:
 
 
 class RidgePath:
-    """With outputs known by their Gram matrices, the left factor is (Kx + lam I)^-1 for each task, side by side."""
+    """The Hilbert-Schmidt counterpart,  |Phi W - Y|^2 / 2 + lam |W|^2 / 2,  in which tasks share nothing."""
 
     def __init__(self, inputs: Inputs, outputs: Outputs, tol: float, max_iter: int | None) -> None:
         self.inputs, self.outputs, self.tol, self.max_iter = inputs, outputs, tol, max_iter or MAX_ITER["ridge"]
-        self._solver = RidgeSolver(inputs, outputs) if isinstance(outputs, Codes) else None
+        if isinstance(outputs, Codes):
+            self.spectrum, self.basis = inputs.spectrum()
+            self.features = inputs.embed(self.basis).to(outputs.values)
+            self.correlation = outputs.transposed_times(outputs.values, self.features)
+            self.weights = torch.zeros_like(self.correlation)
 
     def grid(self) -> list[float]:
         """Down from the inputs' trace. The ratio is squared because this penalty is a squared norm."""
         return _geometric(self.inputs.trace(), GRID_RATIO**2)
 
-    def solve(self, lam: float) -> Fit:
-        if self._solver is not None:
-            left, converged = self._solver.solve(lam, self.tol, self.max_iter)
-            return Fit(lam, left, None, converged)
-        assert isinstance(self.outputs, OutputGrams)
+    def solve(self, lam: float, give_up: object = None) -> Fit:
+        """For outputs known by their Gram matrices, the left factor is (Kx + lam I)^-1 for each task, side by side."""
+        if isinstance(self.outputs, Codes):
+            return self._conjugate_gradients(self.outputs, lam)
         return Fit(lam, torch.cat([self._inverse(task.rows, lam) for task in self.outputs.tasks], dim=1), None, True)
+
+    def _conjugate_gradients(self, codes: Codes, lam: float) -> Fit:
+        """In the eigenbasis of the inputs, until the relative squared residual is below `tol`.
+
+        The preconditioner is exact when all outputs are observed, so one step then gives (Kx + lam I)^-1 Y.
+        """
+
+        def hessian_times(weights: Tensor) -> Tensor:
+            return codes.transposed_times(codes.sample(self.features, weights), self.features) + lam * weights
+
+        diagonal = codes.observed_share[:, None] * self.spectrum + lam
+        target = self.tol * float((self.correlation.square() / diagonal).sum())
+        descent = self.correlation - hessian_times(self.weights)
+        step = descent / diagonal
+        remaining = float((descent * step).sum())
+        for _ in range(self.max_iter):
+            if remaining <= target:
+                break
+            change = hessian_times(step)
+            length = remaining / float((step * change).sum())
+            self.weights += length * step
+            descent -= length * change
+            previous, remaining = remaining, float((descent.square() / diagonal).sum())
+            step = descent / diagonal + remaining / previous * step
+        return Fit(lam, self.basis @ self.weights.T, None, remaining <= target)
 
     def _inverse(self, rows: Tensor, lam: float) -> Tensor:
         matrix = self.inputs.matrix

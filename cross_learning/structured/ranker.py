@@ -53,7 +53,5 @@ class Ranker(ABC):
 
 
 def sparse_in(batch: Batch, name: str, device: torch.device | str = "cpu") -> Any:
-    """One of a batch's matrices, or None if it is not there. A datamodule of the user's own may give dense ones."""
-    if f"sparse_{name}" in batch:
-        return SparseMatrix.from_scipy(batch[f"sparse_{name}"], device)
-    return SparseMatrix.from_ratings(batch[name].to(device, torch.float64)) if name in batch else None
+    """One of a batch's matrices, or None if it is not there."""
+    return SparseMatrix.from_scipy(batch[name], device) if name in batch else None

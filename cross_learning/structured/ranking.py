@@ -12,7 +12,7 @@ from cross_learning.structured.arrays import as_matrix, as_numpy, check_choice, 
 from cross_learning.structured.feedback_arc_set import best_order
 from cross_learning.structured.losses import StructuredLoss, Surrogate
 from cross_learning.structured.outputs import Codes, PartialCodes, codes_of
-from cross_learning.structured.sparse import SparseMatrix, side_by_side
+from cross_learning.structured.sparse import SparseMatrix, offsets_of, side_by_side
 
 Tasks = Literal["items", "pairs"]
 Decoder = Literal["feedback_arc_set", "row_sums"]
@@ -172,13 +172,14 @@ def _require_gap(ratings: SparseMatrix, name: str) -> None:
 def _item_codes(ratings: SparseMatrix) -> Codes:
     if len(ratings.values) == len(ratings) * ratings.width:
         return codes_of(ratings.dense(), contrasts=True)
-    return PartialCodes(ratings.rows, ratings.columns, ratings.values, ratings.shape, contrasts=True)
+    return PartialCodes(ratings, contrasts=True)
 
 
 def _pair_codes(ratings: Tensor, first: Tensor, second: Tensor) -> Codes:
     rated = ~ratings.isnan()
     counts = rated.sum(1)
-    entries = int((counts * (counts - 1) // 2).sum())
+    pairs_per_row = counts * (counts - 1) // 2
+    entries = int(pairs_per_row.sum())
     what = f"One task for each of {len(first):,} item pairs, with {entries:,} rating differences,"
     require_memory(12 * entries + 400 * len(first), ratings.device, what, "use tasks='items', or keep fewer items")
     if rated.all():
@@ -189,4 +190,4 @@ def _pair_codes(ratings: Tensor, first: Tensor, second: Tensor) -> Codes:
         offset += len(chunk)
     rows, pairs = torch.cat(found).T.contiguous()
     differences = ratings[rows, first[pairs]] - ratings[rows, second[pairs]]
-    return PartialCodes(rows, pairs, differences, (len(ratings), len(first)))
+    return PartialCodes(SparseMatrix(offsets_of(pairs_per_row), pairs, differences, len(first)))

@@ -52,16 +52,26 @@ class SparseMatrix:
         return torch.repeat_interleave(self.counts)
 
     @functools.cached_property
+    def by_column(self) -> Tensor:
+        """The order in which `T` holds the entries."""
+        return self.columns.argsort(stable=True)
+
+    @functools.cached_property
     def T(self) -> "SparseMatrix":
-        order, counts = self.columns.argsort(stable=True), torch.bincount(self.columns, minlength=self.width)
-        return SparseMatrix(offsets_of(counts), self.rows[order], self.values[order], len(self))
+        offsets = offsets_of(torch.bincount(self.columns, minlength=self.width))
+        return SparseMatrix(offsets, self.rows[self.by_column], self.values[self.by_column], len(self))
 
     def __matmul__(self, other: Tensor) -> Tensor:
-        return product(self.values, self.offsets, self.columns, other)
+        """The product with a dense matrix, in the precision of this one."""
+        other = other.to(self.values.dtype).contiguous()
+        if other.dtype == torch.float32 and other.numel():  # this kernel is two to three times as fast
+            options: dict[str, Any] = {"mode": "sum", "per_sample_weights": self.values, "include_last_offset": True}
+            return torch.nn.functional.embedding_bag(self.columns, other, self.offsets, **options)
+        return self._as_tensor(self.values) @ other
 
     def row_sums(self, values: Tensor) -> Tensor:
         """The sums of one number for each entry."""
-        return row_sums(values, self.offsets)
+        return torch.segment_reduce(values, "sum", offsets=self.offsets, unsafe=True)
 
     def column_sums(self, values: Tensor) -> Tensor:
         return values.new_zeros(self.width).scatter_add_(0, self.columns, values)
@@ -94,7 +104,18 @@ class SparseMatrix:
 
     def sample(self, left: Tensor, right: Tensor) -> Tensor:
         """The entries of left right' in the stored places."""
-        return sampled_product(left, right, self.offsets, self.columns)
+        pattern = self._as_tensor(left.new_zeros(len(self.columns)))
+        if not right.shape[1]:
+            return pattern.values()
+        # The kernel works on vectors of 16 numbers, and is up to six times slower on part of one.
+        if left.dtype == torch.float32 and (padding := -left.shape[1] % 16):
+            left, right = (torch.nn.functional.pad(factor, (0, padding)) for factor in (left, right))
+        return torch.sparse.sampled_addmm(pattern, left.contiguous(), right.contiguous().T).values()
+
+    def _as_tensor(self, values: Tensor) -> Tensor:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
+            return torch.sparse_csr_tensor(self.offsets, self.columns, values, self.shape, check_invariants=False)
 
 
 def side_by_side(blocks: list[SparseMatrix]) -> SparseMatrix:
@@ -108,34 +129,5 @@ def side_by_side(blocks: list[SparseMatrix]) -> SparseMatrix:
     return SparseMatrix(offsets, columns, values, width)
 
 
-def row_sums(values: Tensor, offsets: Tensor) -> Tensor:
-    return torch.segment_reduce(values, "sum", offsets=offsets, unsafe=True)
-
-
-def product(values: Tensor, offsets: Tensor, columns: Tensor, other: Tensor) -> Tensor:
-    """A sparse matrix times a dense one, in the precision of the first."""
-    other = other.to(values.dtype).contiguous()
-    if values.dtype == torch.float32 and other.numel():  # this kernel is two to three times as fast
-        options: dict[str, Any] = {"mode": "sum", "per_sample_weights": values, "include_last_offset": True}
-        return torch.nn.functional.embedding_bag(columns, other, offsets, **options)
-    return _csr_tensor(values, offsets, columns, (len(offsets) - 1, len(other))) @ other
-
-
-def sampled_product(left: Tensor, right: Tensor, offsets: Tensor, columns: Tensor) -> Tensor:
-    pattern = _csr_tensor(left.new_zeros(len(columns)), offsets, columns, (len(left), len(right)))
-    if not right.shape[1]:
-        return pattern.values()
-    # The kernel works on vectors of 16 numbers, and is up to six times slower on part of one.
-    if left.dtype == torch.float32 and (padding := -left.shape[1] % 16):
-        left, right = (torch.nn.functional.pad(factor, (0, padding)) for factor in (left, right))
-    return torch.sparse.sampled_addmm(pattern, left.contiguous(), right.contiguous().T).values()
-
-
 def offsets_of(counts: Tensor) -> Tensor:
     return torch.nn.functional.pad(counts.cumsum(0), (1, 0))
-
-
-def _csr_tensor(values: Tensor, offsets: Tensor, indices: Tensor, shape: tuple[int, int]) -> Tensor:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
-        return torch.sparse_csr_tensor(offsets, indices, values, shape, check_invariants=False)

@@ -15,13 +15,13 @@ from torch import Tensor
 
 from cross_learning.errors import require
 from cross_learning.structured.arrays import check_positive, require_memory
-from cross_learning.structured.lists import TOP, best_items, recall_and_ndcg
 from cross_learning.structured.path import PATIENCE, Fit, check_solver
 from cross_learning.structured.predictor import CHUNK, Predictor
 from cross_learning.structured.ranker import Batch, Ranker, sparse_in
 from cross_learning.structured.reconstruction import MAX_RANK, WHOLE, Reconstruction
 from cross_learning.structured.sparse import SparseMatrix, offsets_of
 
+TOP = 10  # the length at which lists are scored
 DAMPING = 0.25  # an entry is divided by this power of its user's and its item's counts, so that the busiest weigh less
 HALF_LIVES = (math.inf, 32.0, 16.0, 8.0, 4.0, 2.0, 1.0)  # an item's weight halves with so many later ones
 RANKS = sorted({round(2 ** (power / 2)) for power in range(2 * MAX_RANK.bit_length() - 1)})
@@ -73,7 +73,7 @@ class TopNRanker(Ranker):
         setting = self._select(val, scored, progress) if len(scored) else self._given_lams()[0]
         fit = self._adopt(*self._problem(sparse_in(batch, "ratings")), setting)
         fit.warn()
-        self.chosen = _describe(fit) | {"half_life": self.half_life}
+        self.chosen = fit.figures() | {"half_life": self.half_life}
 
     def _select(self, val: Batch, scored: np.ndarray, progress: Callable[[dict[str, float]], None]) -> float:
         """The best of `_settings`. Keeps its half-life and its figures."""
@@ -87,7 +87,7 @@ class TopNRanker(Ranker):
             fit = self._adopt(problem, scales, setting)
             gains = {life: float(recall_and_ndcg(self._lists(x, known), liked)[1].mean()) for life, x in inputs.items()}
             half_life = max(gains, key=gains.__getitem__)
-            self.path.append(_describe(fit) | {"half_life": half_life, f"validation_ndcg_at_{TOP}": gains[half_life]})
+            self.path.append(fit.figures() | {"half_life": half_life, f"validation_ndcg_at_{TOP}": gains[half_life]})
             progress(self.path[-1])
             if gains[half_life] > best:
                 best, best_step, chosen, self.half_life = gains[half_life], step, setting, half_life
@@ -191,5 +191,27 @@ def recent(times: SparseMatrix, half_life: float) -> SparseMatrix:
     return times.with_values(0.5 ** ((ages - youngest[times.rows]) / half_life))
 
 
-def _describe(fit: Fit) -> dict[str, float]:
-    return {"regularization": fit.lam, "rank": fit.left.shape[1], "certificate": fit.certificate}
+def best_items(scores: Tensor, top: int | None, skipped: SparseMatrix | None = None) -> Tensor:
+    """The columns of each row's `top` scores, and -1 where only `skipped` ones are left. Ties go by column.
+
+    Overwrites the skipped scores.
+    """
+    if skipped is not None:
+        scores[skipped.rows, skipped.columns] = -torch.inf
+    if top is None or top >= scores.shape[1]:
+        order = scores.argsort(dim=1, descending=True, stable=True)
+    else:
+        values, order = scores.topk(top + 1)
+        tied = (values[:, 1:] == values[:, :-1]).any(1)  # topk does not say which of equal scores comes first
+        order = order[:, :top]
+        order[tied] = scores[tied].argsort(dim=1, descending=True, stable=True)[:, :top]
+    return order.masked_fill(scores.gather(1, order) == -torch.inf, -1)
+
+
+def recall_and_ndcg(lists: Tensor, held_out: SparseMatrix) -> tuple[Tensor, Tensor]:
+    """For each user, as shares of what the best list of `TOP` items would get. NaN without a held-out item."""
+    hits = (lists[held_out.rows, :TOP] == held_out.columns[:, None]).double()
+    discounts = 1 / torch.arange(2, TOP + 2).to(hits).log2()
+    possible = held_out.counts.clamp(max=TOP)
+    ideal = torch.nn.functional.pad(discounts.cumsum(0), (1, 0))[possible]
+    return held_out.row_sums(hits.sum(1)) / possible, held_out.row_sums(hits @ discounts[: hits.shape[1]]) / ideal

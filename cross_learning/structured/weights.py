@@ -62,7 +62,7 @@ def fit_weights(
     if len(rows) != len(output_grams) or not len(rows):
         raise ValueError(f"`output_grams` has {len(output_grams)} entries and `rows` {len(rows)}: give one per task")
     tasks = [_task(number, *pair, size, device) for number, pair in enumerate(zip(rows, output_grams, strict=True))]
-    outputs = OutputGrams(tasks, size)
+    outputs = OutputGrams(tasks)
     if penalty == "ridge":
         what = f"Ridge on {size:,} samples and {outputs.width:,} outputs"
         require_memory(size * (2 * outputs.width + 3 * size), device, what, "use the trace norm, or fewer samples")

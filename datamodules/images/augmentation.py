@@ -1,4 +1,4 @@
-"""A user's own augmentation: built from a description, described for a checkpoint, and applied image by image."""
+"""Augmentation: ours of whole batches, and a user's own, which is described in builtins and applied image by image."""
 
 import enum
 import inspect
@@ -20,6 +20,16 @@ Transform = str | dict[str, Any] | list[Any] | Callable
 _UNSTORED = "<not stored>"  # what a checkpoint holds in place of an object that has no description
 _EXAMPLE = "torchvision.transforms.v2.RandAugment"
 _RANGE_SLACK = 0.5  # added noise may leave [0, 1] a little, and a normalisation leaves it by more
+
+
+def shift_and_flip(images: torch.Tensor, seed: tuple[int, ...]) -> torch.Tensor:
+    """Shift each of (images, size, size, 3) by up to an eighth, repeating its edge, and mirror half of them."""
+    count, size = images.shape[:2]
+    rng, reach = np.random.default_rng(seed), size // 8
+    lines = np.clip(np.arange(size) + rng.integers(-reach, reach + 1, (2, count, 1)), 0, size - 1)
+    lines[1] = np.where(rng.random((count, 1)) < 0.5, lines[1, :, ::-1], lines[1])
+    rows, columns = torch.from_numpy(lines).to(images.device, non_blocking=images.is_cuda)
+    return images[torch.arange(count, device=images.device)[:, None, None], rows[:, :, None], columns[:, None, :]]
 
 
 def build(option: Any) -> Any:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from PIL import Image, ImageOps
 from tqdm import tqdm
 
@@ -87,3 +88,8 @@ def unreadable_error(failures: dict[str, str], remedy: str) -> DataError:
     """One error that lists every unreadable file."""
     listed = "".join(f"\n  {path}: {reason}" for path, reason in failures.items())
     return DataError(f"{len(failures)} of the images cannot be read. Mend or remove them, or {remedy}.{listed}")
+
+
+def to_floats(images: torch.Tensor) -> torch.Tensor:
+    """Turn (images, height, width, 3) bytes into (images, 3, height, width) floats in [0, 1], channels-last."""
+    return images.permute(0, 3, 1, 2).float().div_(255)

@@ -1,12 +1,14 @@
-"""Images named in a CSV manifest, or in published list files."""
+"""Images named in a CSV manifest, or in published list files, and cells with several labels such as `dog;animal`."""
 
 import posixpath
 import re
 from pathlib import Path, PurePosixPath
 
-from datamodules.errors import DataError
+import numpy as np
+
+from datamodules.errors import DataError, some
 from datamodules.images.files import Listing
-from datamodules.names import MISSING, name_key
+from datamodules.names import MISSING, index_names, name_key
 from datamodules.readers import TODAY, WESTERN, Reader
 from datamodules.samples import STAGE_NAMES
 from datamodules.tables.sources import read_table
@@ -16,9 +18,9 @@ _COLUMNS = ("path", "domain", "label", "split", "group")
 _LIST_NAME = re.compile(rf"(.+)[_-]({'|'.join(STAGE_NAMES)})\.txt", re.IGNORECASE)
 
 
-def read_manifest(manifest: Path, root: Path, label_sets: bool, reader: Reader = TODAY) -> Listing:
+def read_manifest(manifest: Path, root: Path, several_labels: bool, reader: Reader = TODAY) -> Listing:
     """Read a CSV with the columns path, domain, label and optionally split and group, or a folder of list files."""
-    listing = _read_lists(manifest, root) if manifest.is_dir() else _read_csv(manifest, root, label_sets, reader)
+    listing = _read_lists(manifest, root) if manifest.is_dir() else _read_csv(manifest, root, several_labels, reader)
     folders = {folder: _respell(root, folder) for folder in set(map(posixpath.dirname, listing.paths))}
     listing.paths = [posixpath.join(folders[folder], name) for folder, name in map(posixpath.split, listing.paths)]
     if not any((root / path).exists() for path in listing.paths):
@@ -40,14 +42,14 @@ def _respell(root: Path, folder: str) -> str:
     return found.as_posix() if folder else ""
 
 
-def _read_csv(manifest: Path, root: Path, label_sets: bool, reader: Reader) -> Listing:
+def _read_csv(manifest: Path, root: Path, several_labels: bool, reader: Reader) -> Listing:
     table = read_table(manifest, ["path", "domain", "label"], reader=reader)
     paths = [PurePosixPath(path.replace("\\", "/")).as_posix() for path in table.text("path")]
     first: dict[str, int] = {}
     for row, path in enumerate(paths):
         if first.setdefault(path, row) != row:
             raise table.error(row, f"{path!r} is already on line {table.lines[first[path]]}. Remove one of the two.")
-    listing = Listing(root, paths, table.text("domain"), table.text("label", allow_empty=label_sets))
+    listing = Listing(root, paths, table.text("domain"), table.text("label", allow_empty=several_labels))
     listing.problems += table.notes
     if "split" in table:
         listing.splits = table.stages("split")
@@ -77,3 +79,25 @@ def _read_lists(folder: Path, root: Path) -> Listing:
         raise DataError(f"{folder} has no lists named like Art_train.txt. Give such a folder, or a CSV manifest.")
     listing.splits = splits
     return listing
+
+
+def label_sets(cells: list[str], separator: str) -> tuple[list[str], np.ndarray]:
+    """The labels' names, and a row of 0 and 1 for each cell."""
+    found = [(row, label) for row, cell in enumerate(cells) for label in cell.split(separator) if label.strip()]
+    names, columns = index_names([label.strip() for _, label in found])
+    targets = np.zeros((len(cells), len(names)), dtype=np.float32)
+    targets[[row for row, _ in found], columns] = 1
+    return names, targets
+
+
+def note_on_separators(classes: list[str]) -> list[str]:
+    """A note if some classes look like lists of labels. A comma counts only beside the name of another class."""
+    keys = set(map(name_key, classes))
+    lists = [
+        name
+        for name in classes
+        if re.search("[;|]", name) or ("," in name and keys.intersection(map(name_key, name.split(","))))
+    ]
+    if not lists:
+        return []
+    return [f"{some(lists, 3)} is taken as one class. If an image can have several labels, set `label_separator`."]

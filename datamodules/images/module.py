@@ -12,13 +12,11 @@ import torch
 from datamodules.archives import unpack
 from datamodules.base import SplitDataModule
 from datamodules.errors import DataError
-from datamodules.images.augmentation import Augmentation, AugmentedImages, Transform, stored_form
+from datamodules.images.augmentation import Augmentation, AugmentedImages, Transform, shift_and_flip, stored_form
 from datamodules.images.cache import cached_images
-from datamodules.images.decoding import progress_bar, unreadable_error
+from datamodules.images.decoding import progress_bar, to_floats, unreadable_error
 from datamodules.images.files import Listing, list_tree
-from datamodules.images.labels import label_sets, note_on_separators
-from datamodules.images.manifest import read_manifest
-from datamodules.images.transforms import shift_and_flip, to_floats
+from datamodules.images.manifest import label_sets, note_on_separators, read_manifest
 from datamodules.names import index_names, name_key
 from datamodules.samples import Samples, fingerprints
 from datamodules.storage import ArrayFile, build_once, default_cache_dir, digest, has_sizes, write_chunks

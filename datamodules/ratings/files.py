@@ -54,18 +54,10 @@ def find_ratings(root: Path) -> Path:
     raise DataError(f"{root} holds no u.data, .score, .order, .xls or .csv file. Give the ratings file's own path.")
 
 
-def read_ratings(
-    path: Path,
-    format: Format | None = None,
-    columns: Sequence[str | None] = (),
-    rules: Rules | None = None,
-    encoding: Encoding = None,
-) -> Ratings:
-    """Read one file. `columns` are the headings of a plain table: user, item, rating and time."""
-    rules = rules or Rules()
+def read_ratings(path: Path, format: Format | None, headings: Headings, rules: Rules, encoding: Encoding) -> Ratings:
+    """Read one file. `headings` are those of a plain table."""
     encoding = encoding or rules.reader.encodings
     format = format or _detect_format(path, encoding)
-    headings = Headings._make([*columns, *Headings()[len(columns) :]])
     if format == "csv":
         ratings = read_triples(path, headings, rules, encoding)
     elif format in _READERS:

@@ -15,8 +15,8 @@ from datamodules.archives import unpack
 from datamodules.batches import Batch
 from datamodules.errors import DataError, at_least
 from datamodules.ratings.files import Format, Ratings, find_ratings, read_ratings
-from datamodules.ratings.histories import Histories
-from datamodules.ratings.splitting import dense, fingerprint, halve
+from datamodules.ratings.splitting import Histories, dense, fingerprint, halve
+from datamodules.ratings.triples import Headings
 from datamodules.readers import LATEST, reader_numbered
 from datamodules.samples import STAGES
 from datamodules.tables.rules import Rules, as_texts
@@ -29,20 +29,12 @@ MAX_RATINGS = 10**8  # in all the examples together
 BATCH_CELLS = 2**22
 
 
-class RatingsBatch(dict):
-    """Holds ratings as scipy matrices, under names such as sparse_known. `batch["known"]` makes a tensor with NaN."""
-
-    def __missing__(self, key: str) -> torch.Tensor:
-        if f"sparse_{key}" not in self:
-            raise KeyError(key)
-        return torch.from_numpy(dense(self[f"sparse_{key}"]))
-
-
 class RatingsDataModule(LightningDataModule):
     """Users' ratings of items. The model's objective decides how they are split.
 
     For pairwise, the users are split, and each one's ratings are halved at random into `known` inputs and `held_out`
     targets. For top_n, each user's items are split: the latest are held out, or random ones where there are no times.
+    Batches hold scipy's sparse matrices.
 
     Args:
         root: A ratings file, or a folder or zip file that holds one.
@@ -109,13 +101,13 @@ class RatingsDataModule(LightningDataModule):
     def ratings(self) -> Ratings:
         """All that the file holds."""
         options, root = self.hparams, Path(self.hparams["root"])
-        columns = [options[f"{role}_column"] for role in ("user", "item", "rating", "time")]
+        headings = Headings(*(options[f"{role}_column"] for role in Headings._fields))
         with tempfile.TemporaryDirectory() as scratch:
             if root.suffix.lower() == ".zip" and root.is_file():
                 root = unpack(root, Path(scratch))
             try:
                 path = find_ratings(root)
-                return read_ratings(path, options["format"], columns, self._rules, options["encoding"])
+                return read_ratings(path, options["format"], headings, self._rules, options["encoding"])
             except DataError as error:  # name the zip file rather than its temporary copy
                 raise DataError(str(error).replace(str(root), options["root"])) from error
 
@@ -207,7 +199,7 @@ class RatingsDataModule(LightningDataModule):
         matrix, random = self.ratings.sparse(self._split[stage], self.items), self._random(stage)
         first, second = zip(*(halve(matrix, random) for _ in range(self._halvings)), strict=True)
         known, held_out = vstack(first + second, format="csr"), vstack(second + first, format="csr")
-        return RatingsBatch(sparse_ratings=matrix, sparse_known=known, sparse_held_out=held_out)
+        return {"ratings": matrix, "known": known, "held_out": held_out}
 
     def _random(self, stage: str) -> np.random.Generator:
         return np.random.default_rng([self.hparams["split_seed"], STAGES.index(stage)])
@@ -215,8 +207,8 @@ class RatingsDataModule(LightningDataModule):
     def _batches(self, users: np.ndarray, matrices: dict[str, csr_array]) -> Iterator[Batch]:
         size = max(1, BATCH_CELLS // len(self.items))
         for start in range(0, len(users), size):
-            rows = {f"sparse_{name}": matrix[start : start + size] for name, matrix in matrices.items()}
-            yield RatingsBatch(users=[self.ratings.users[user] for user in users[start : start + size]], **rows)
+            rows = {name: matrix[start : start + size] for name, matrix in matrices.items()}
+            yield {"users": [self.ratings.users[user] for user in users[start : start + size]], **rows}
 
     def _evaluation_batches(self, stage: str) -> Iterable[Batch]:
         if self._within_users:
@@ -227,16 +219,11 @@ class RatingsDataModule(LightningDataModule):
     def train_dataloader(self) -> Iterable[Batch]:
         """One batch: the solver needs all examples at once, and the validation ones to choose its regularization."""
         self.fit_size()
-        if not self._within_users:
-            return _loader([RatingsBatch(self._examples("train"), validation=self._validation())])
-        ratings = self._histories.examples("test", self.items)["known"]  # all but the test items
-        return _loader([RatingsBatch(sparse_ratings=ratings, validation=self._validation())])
-
-    def _validation(self) -> Batch | None:
-        if not self._within_users:
-            return self._examples("val") if len(self._split["val"]) else None
-        matrices = self._histories.examples("val", self.items)
-        return RatingsBatch({f"sparse_{name}": matrix for name, matrix in matrices.items()})
+        if self._within_users:
+            ratings = self._histories.examples("test", self.items)["known"]  # all but the test items
+            return _loader([{"ratings": ratings, "validation": self._histories.examples("val", self.items)}])
+        validation = self._examples("val") if len(self._split["val"]) else None
+        return _loader([self._examples("train") | {"validation": validation}])
 
     def val_dataloader(self) -> Iterable[Batch]:
         return self._evaluation_batches("val")

@@ -111,7 +111,7 @@ def test_decoding_minimises_the_weighted_loss_over_all_outputs(loss, y, candidat
 def test_pair_tasks_hold_the_differences_of_items_that_one_user_rated():
     ratings = np.array([[5, np.nan, 2, 1], [np.nan, 3, np.nan, np.nan], [1, 4, np.nan, np.nan]])
     codes = PairwiseLoss("pairs", popularity=[1, 0, 0, 0]).encode(ratings, CPU).outputs
-    entries = zip(codes.rows.tolist(), codes.columns.tolist(), codes.values.tolist(), strict=True)
+    entries = zip(codes.cells.rows.tolist(), codes.cells.columns.tolist(), codes.values.tolist(), strict=True)
     assert list(entries) == [(0, 1, 2), (0, 2, 3), (0, 5, 1), (2, 0, -4)]
 
 

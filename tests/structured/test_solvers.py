@@ -43,9 +43,9 @@ def make_outputs(kind, pattern):
         codes = Y if pattern == "complete" else Y.masked_fill(~SEEN, torch.nan)
         return codes_of(codes, contrasts=pattern == "contrasts"), torch.eye(6).double()
     if pattern == "complete":
-        return OutputGrams([Task(torch.arange(N), Y @ Y.T)], N), Y.T
+        return OutputGrams([Task(torch.arange(N), Y @ Y.T)]), Y.T
     tasks = [Task(rows, codes @ codes.T) for rows, codes in zip(ROWS, TASK_CODES, strict=True)]
-    return OutputGrams(tasks, N), torch.block_diag(*TASK_CODES).T
+    return OutputGrams(tasks), torch.block_diag(*TASK_CODES).T
 
 
 def squared_error(error, pattern, total):
@@ -199,7 +199,7 @@ def test_infinite_dimensional_spaces_close_the_duality_gap(dimension, dtype):
     x = torch.tensor(random.normal(size=(520, dimension)))
     y = torch.sin(2 * x[:, :2]) + 0.3 * torch.tensor(random.normal(size=(520, 2)))
     kx, ky = (gaussian_kernel(z, z, gamma).to(dtype).double() for z, gamma in ((x, 0.5 / dimension), (y, 0.5)))
-    inputs, codes = Gram(kx), OutputGrams([Task(torch.arange(520), ky)], 520)
+    inputs, codes = Gram(kx), OutputGrams([Task(torch.arange(520), ky)])
     zero = zero_solution(inputs, codes)
     lam = 0.005 * gradient_norm(inputs, codes, zero)
     found = last(subspace_rounds(inputs, codes, lam, None, 1e-9, zero))

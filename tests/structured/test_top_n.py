@@ -15,10 +15,9 @@ from sklearn.metrics import ndcg_score
 
 from cross_learning import LowRankStructuredPrediction, UsageError, load
 from cross_learning.structured import RankTooSmallWarning, reconstruction
-from cross_learning.structured.lists import best_items, recall_and_ndcg
 from cross_learning.structured.reconstruction import Reconstruction
 from cross_learning.structured.sparse import SparseMatrix
-from cross_learning.structured.top_n import recent
+from cross_learning.structured.top_n import best_items, recall_and_ndcg, recent
 from datamodules import RatingsDataModule
 from tests.structured.test_module import trainer
 

@@ -2,10 +2,10 @@
 
 import contextlib
 import copy
-import functools
 from collections import deque
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +14,10 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from cross_learning.core.networks.building import probe
 from cross_learning.errors import require
+
+Forward = Callable[..., Any]
+Carrier = Callable[[Forward, Any, Any], tuple[Any, Forward]]
+"""Runs a module's forward on its arguments in the first pass. Returns the outputs, and what runs in the second."""
 
 
 @dataclass(eq=False)
@@ -49,78 +53,67 @@ def trace(network: nn.Module, example: Any) -> list[Call]:
 
     with contextlib.ExitStack() as hooks:
         for name, module in network.named_modules():
-            hooks.enter_context(module.register_forward_pre_hook(functools.partial(begin, name)))
+            hooks.enter_context(module.register_forward_pre_hook(partial(begin, name)))
             hooks.enter_context(module.register_forward_hook(end))
         probe(network, example)
     return calls
 
 
-class _Carrier:
-    """Runs in place of a module's forward in both passes, and carries something from the first to the second."""
+@contextlib.contextmanager
+def _carrying(layer: nn.Module, carrier: Carrier, second_pass: Callable[[], bool]) -> Iterator[None]:
+    """Stand in for a module's forward in both passes."""
+    attributes, forward, kept = vars(layer), layer.forward, deque[Forward]()
+    earlier = {"forward": attributes["forward"]} if "forward" in attributes else {}
 
-    def __init__(self, layer: nn.Module) -> None:
-        self.layer, self.kept = layer, deque[Any]()
-
-    def first(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        raise NotImplementedError
-
-    def second(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        raise NotImplementedError
-
-    @contextlib.contextmanager
-    def in_place(self, second: bool) -> Iterator[None]:
-        attributes, forward = vars(self.layer), self.layer.forward
-        earlier = {"forward": attributes["forward"]} if "forward" in attributes else {}
-
-        def run(*args: Any, **kwargs: Any) -> Any:
-            if second and not self.kept:  # the first pass skipped this module, as some networks do at random
-                return forward(*args, **kwargs)
-            return (self.second if second else self.first)(forward, *args, **kwargs)
-
-        attributes["forward"] = run
-        try:
-            yield
-        finally:
-            del attributes["forward"]
-            attributes.update(earlier)
-
-
-class _Outputs(_Carrier):
-    def __init__(self, layer: nn.Module, overwritten: bool) -> None:
-        super().__init__(layer)
-        self.overwritten = overwritten
-
-    def first(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        outputs = forward(*args, **kwargs)
-        self.kept.append(outputs.clone() if self.overwritten else outputs)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if second_pass():  # nothing is kept if the first pass skipped this module, as some networks do at random
+            return (kept.popleft() if kept else forward)(*args, **kwargs)
+        outputs, again = carrier(forward, args, kwargs)
+        kept.append(again)
         return outputs
 
-    def second(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        return self.kept.popleft()
+    attributes["forward"] = run
+    try:
+        yield
+    finally:
+        del attributes["forward"]
+        attributes.update(earlier)
 
 
-class _Statistics(_Carrier):
+def _same_outputs(overwritten: bool, forward: Forward, args: Any, kwargs: Any) -> tuple[Any, Forward]:
+    outputs = forward(*args, **kwargs)
+    kept = outputs.clone() if overwritten else outputs
+    return outputs, lambda *args, **kwargs: kept
+
+
+def _same_statistics(layer: Any, twin: nn.Module, forward: Forward, args: Any, kwargs: Any) -> tuple[Any, Forward]:
     """BatchNorm takes no gradient through statistics that it is given, so they go into a twin's weight and bias."""
+    require(
+        not isinstance(layer, nn.SyncBatchNorm),
+        "Adapters before a BatchNorm layer use each rank's own statistics. Leave `sync_batchnorm` out.",
+    )
+    mean, variance = _Moments.apply(args[0])
 
-    def __init__(self, layer: nn.Module, twin: nn.Module) -> None:
-        super().__init__(layer)
-        self.twin = twin
-        require(
-            not isinstance(layer, nn.SyncBatchNorm),
-            "Adapters before a BatchNorm layer use each rank's own statistics. Leave `sync_batchnorm` out.",
-        )
-
-    def first(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self.kept.append(_Moments.apply(args[0]))
-        return forward(*args, **kwargs)
-
-    def second(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        layer: Any = self.layer
-        mean, variance = self.kept.popleft()
+    def again(*args: Any, **kwargs: Any) -> Any:
         factors = (variance + layer.eps).rsqrt() * (layer.weight if layer.affine else 1)
         neutral = {"running_mean": torch.zeros_like(mean), "running_var": torch.full_like(mean, 1 - layer.eps)}
         affine = {"weight": factors, "bias": (layer.bias if layer.affine else 0) - mean * factors}
-        return torch.func.functional_call(self.twin, neutral | affine, args, kwargs)
+        return torch.func.functional_call(twin, neutral | affine, args, kwargs)
+
+    return forward(*args, **kwargs), again
+
+
+def _same_draws(layer: nn.Module, forward: Forward, args: Any, kwargs: Any) -> tuple[Any, Forward]:
+    """Puts the random generator back to where it stood when this module first ran."""
+    device = next(layer.parameters()).device
+    generator: Any = torch if device.type == "cpu" else torch.get_device_module(device)
+    state = generator.get_rng_state()
+
+    def again(*args: Any, **kwargs: Any) -> Any:
+        generator.set_rng_state(state)
+        return forward(*args, **kwargs)
+
+    return forward(*args, **kwargs), again
 
 
 class _Moments(torch.autograd.Function):
@@ -139,20 +132,6 @@ class _Moments(torch.autograd.Function):
         by_mean, by_variance = (gradient * (len(mean) / values.numel()) for gradient in gradients)
         shape = (-1, *[1] * (values.ndim - 2))
         return torch.addcmul((by_mean - 2 * by_variance * mean).view(shape), values, 2 * by_variance.view(shape))
-
-
-class _Draws(_Carrier):
-    """Puts the random generator back to where it stood when this module first ran."""
-
-    def first(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        device = next(self.layer.parameters()).device
-        self.generator: Any = torch if device.type == "cpu" else torch.get_device_module(device)
-        self.kept.append(self.generator.get_rng_state())
-        return forward(*args, **kwargs)
-
-    def second(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self.generator.set_rng_state(self.kept.popleft())
-        return forward(*args, **kwargs)
 
 
 class TwoPasses:
@@ -178,14 +157,16 @@ class TwoPasses:
 
     def __call__(self, network: nn.Module, inputs: Any, changes: contextlib.AbstractContextManager) -> list[Any]:
         """The network's outputs as it is, and within `changes`."""
-        at = network.get_submodule
-        carriers: list[_Carrier] = [_Outputs(at(name), name in self._overwritten) for name in self._trunk]
-        carriers += [_Statistics(at(name), twin) for name, twin in self._twins.items() if at(name).training]
-        carriers += [_Draws(network), _Draws(at(self._first))] if network.training else []
-        outputs = []
-        for context in (contextlib.nullcontext(), changes):
-            with contextlib.ExitStack() as stack, context:
-                for carrier in carriers:
-                    stack.enter_context(carrier.in_place(second=context is changes))
-                outputs.append(network(inputs))
-        return outputs
+        at, outputs = network.get_submodule, list[Any]()
+        carriers = [(at(name), partial(_same_outputs, name in self._overwritten)) for name in self._trunk]
+        for name, twin in self._twins.items():
+            if at(name).training:
+                carriers.append((at(name), partial(_same_statistics, at(name), twin)))
+        if network.training:
+            carriers += [(layer, partial(_same_draws, layer)) for layer in (network, at(self._first))]
+        with contextlib.ExitStack() as stack:
+            for layer, carrier in carriers:
+                stack.enter_context(_carrying(layer, carrier, lambda: bool(outputs)))
+            outputs.append(network(inputs))
+            with changes:
+                return [*outputs, network(inputs)]

@@ -12,8 +12,8 @@ import torch
 from PIL import Image
 
 from datamodules import DataError, DomainFolderDataModule
+from datamodules.images.augmentation import shift_and_flip
 from datamodules.images.decoding import decode_image
-from datamodules.images.transforms import shift_and_flip
 from tests.helpers import image_tree, picture
 
 

@@ -20,8 +20,8 @@ def stages(text, **options):
     data.split_within_users(True)
     names = data.items + [item for item in data.ratings.items if item not in data.items]
     (val,), (test,) = data.val_dataloader(), data.test_dataloader()
-    matrices = val["known"], val["held_out"], test["held_out"]
-    return [{(val["users"][row], names[column]) for row, column in each.isfinite().nonzero()} for each in matrices]
+    matrices = (np.isfinite(splitting.dense(each)) for each in (val["known"], val["held_out"], test["held_out"]))
+    return [{(val["users"][row], names[column]) for row, column in np.argwhere(each)} for each in matrices]
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ import torch
 import xlwt
 
 from datamodules import DataError, RatingsDataModule
+from datamodules.ratings.splitting import dense
 
 JESTER = {("1", "1"): -7.82, ("1", "3"): 0, ("2", "2"): 10}
 PLAIN = {("ann", "tea"): 4.5, ("bob", "café"): 1}
@@ -114,23 +115,23 @@ def names(loader):
 def test_users_are_split_and_their_ratings_halved(tmp_path, tastes, write_ratings):
     data = RatingsDataModule(write_ratings(tmp_path / "r.csv", tastes), halvings=2)
     (train,), (test,) = data.train_dataloader(), data.test_dataloader()
-    validation, tested = names(data.val_dataloader()), test["users"]
-    assert (len(train["ratings"]), len(validation), len(tested), len({*validation, *tested})) == (75, 30, 45, 75)
-    assert sorted(map(str, train["ratings"].numpy())) == sorted(
+    validation, tested, ratings = names(data.val_dataloader()), test["users"], dense(train["ratings"])
+    assert (len(ratings), len(validation), len(tested), len({*validation, *tested})) == (75, 30, 45, 75)
+    assert sorted(map(str, ratings)) == sorted(
         str(row) for user, row in enumerate(tastes) if f"u{user}" not in validation + tested
     )
     test_ratings = tastes[[int(user[1:]) for user in tested]]
-    for batch, whole in ((train, train["ratings"].repeat(4, 1)), (test, test_ratings)):
-        known, held_out = batch["known"].isfinite(), batch["held_out"].isfinite()
+    for batch, whole in ((train, np.tile(ratings, (4, 1))), (test, test_ratings)):
+        known, held_out = (torch.tensor(dense(batch[name])).isfinite() for name in ("known", "held_out"))
         assert not (known & held_out).any() and ((known.sum(1) - held_out.sum(1)).abs() <= 1).all()
-        np.testing.assert_array_equal(torch.fmax(batch["known"], batch["held_out"]), whole)
+        np.testing.assert_array_equal(np.fmax(dense(batch["known"]), dense(batch["held_out"])), whole)
 
 
 def test_the_split_follows_its_seed_and_not_the_files_order(tmp_path, tastes, write_ratings):
     header, *rows = write_ratings(tmp_path / "a.csv", tastes).read_text().splitlines()
     (tmp_path / "b.csv").write_text("\n".join([header, *reversed(rows)]))
     (first,), (second,) = (RatingsDataModule(tmp_path / name).test_dataloader() for name in ("a.csv", "b.csv"))
-    np.testing.assert_equal(first["known"].numpy(), second["known"].numpy())
+    np.testing.assert_equal(dense(first["known"]), dense(second["known"]))
     assert names(RatingsDataModule(tmp_path / "a.csv", max_users=9).test_dataloader()) == first["users"]
     assert set(names(RatingsDataModule(tmp_path / "a.csv", split_seed=1).test_dataloader())) != set(first["users"])
 
