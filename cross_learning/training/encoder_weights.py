@@ -34,10 +34,8 @@ def follow_transformers(model: nn.Module, checkpoint: dict[str, Any]) -> None:
         state.update({prefix + key: value for key, value in converted.items()})
         if encoder.config.model_type in _KEY_CAME_FIRST and any(".attention.key." in key for key in stored):
             key_came_first = True
-        trains = any(weight.requires_grad for weight in encoder.parameters())
-        if trains and not (
-            len(stored) == len(converted) and all(map(torch.equal, stored.values(), converted.values()))
-        ):
+        same_order = len(stored) == len(converted) and all(map(torch.equal, stored.values(), converted.values()))
+        if not same_order and any(weight.requires_grad for weight in encoder.parameters()):
             checkpoint.pop("optimizer_states", None)
     for name, module in model.named_modules() if key_came_first else ():
         if isinstance(module, LayerAdapters) and _put_query_first(module.layer_names, f"{name}.updates.", state):
@@ -61,7 +59,7 @@ def _converted(encoder: Any, stored: dict[str, Tensor]) -> dict[str, Tensor]:
 
 def _put_query_first(layers: list[str], prefix: str, state: dict[str, Tensor]) -> bool:
     """Adapters are numbered in the order in which their layers run. Return whether any has moved."""
-    kinds, places = [layer.rpartition(".")[2] for layer in layers], {}
+    kinds, places = [layer.rpartition(".")[2] for layer in layers], dict[int, int]()
     for i in (i for i in range(len(kinds)) if kinds[i : i + 3] == _PROJECTIONS):
         places |= {i: i + 1, i + 1: i + 2, i + 2: i}
     require(
