@@ -19,7 +19,7 @@ from cross_learning.training.module import DomainModule
 Settings = dict[str, Any]
 JOB_OPTIONS = ("accelerator", "devices", "num_nodes", "strategy", "default_root_dir", "max_time", "enable_progress_bar")
 """Trainer options that describe where and how long one job runs, and so may differ between the jobs of one run."""
-TRAINER_DEFAULTS = {"default_root_dir": "runs", "num_sanity_val_steps": 0, "enable_model_summary": False}
+TRAINER_DEFAULTS: Settings = {"default_root_dir": "runs", "num_sanity_val_steps": 0, "enable_model_summary": False}
 _DEFAULT_EPOCHS = 20
 # Lightning refuses these Trainer options under manual optimization. Each has its default and the model's equivalent.
 _MODULE_OPTIONS = {"gradient_clip_val": (None, "clip"), "accumulate_grad_batches": (1, "accumulate")}

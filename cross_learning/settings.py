@@ -35,7 +35,7 @@ _ESTIMATORS = ("CrossLearningClassifier", "CrossLearningRegressor")  # no module
 def resolve_settings(layers: Sequence[Settings], default_model: bool = True) -> Settings:
     """Merge layers over the defaults that suit them. Without `default_model`, a table gets auto only if it is named."""
     (model_class, model), (data_class, data) = (_merged(section, layers) for section in _PACKAGES)
-    data_class, defaults = data_class or _implied_data(data), []
+    data_class, defaults = data_class or _implied_data(data), list[Settings]()
     if issubclass(data_class, TableDataModule):
         # The default model stays unless another is named: by its method, its network or an epsilon.
         named = model_class or model.get("network") not in (None, "table") or "epsilon" in model

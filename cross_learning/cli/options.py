@@ -188,7 +188,7 @@ def _parser(command: str) -> LightningArgumentParser:
     parser.add_argument("--seed_everything", type=bool | int, default=0, help="The seed, or true to draw one.")
     parser.add_lightning_class_args(Trainer, "trainer")
     parser.set_defaults({f"trainer.{name}": value for name, value in fitting.TRAINER_DEFAULTS.items()})
-    for section, base in zip(_SECTIONS, (LightningModule, LightningDataModule), strict=True):
+    for section, base in zip(_SECTIONS, list[Any]((LightningModule, LightningDataModule)), strict=True):
         classes_of(section)  # which imports them, so that --help knows them by name
         parser.add_lightning_class_args(base, section, subclass_mode=True)
     return parser

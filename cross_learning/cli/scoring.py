@@ -70,7 +70,7 @@ def _evaluate(command: str, stage: str, args: Sequence[str]) -> None:
     # Only the run's own samples give the run's scores. Fingerprints tell, or where there are none, the options.
     changed = [line for name, line in changes.items() if name.startswith("data.") and name not in _CHANGE_NO_SCORE]
     own = not (options.names("data") and (changed or "data" not in stored))
-    own &= stored.get("data", settings["data"])["class_path"] == settings["data"]["class_path"]
+    own &= (settings | stored)["data"]["class_path"] == settings["data"]["class_path"]
     ids = data.sample_ids(stage) if managed else torch.empty(0)
     if managed and len(entry := checkpoint[KEY]["split"].get(stage, ())):
         adapted = own and len(checkpoint[KEY]["trained_on"]) > len(checkpoint[KEY]["split"]["train"])

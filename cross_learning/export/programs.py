@@ -57,7 +57,7 @@ def write(
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore", category=FutureWarning):
         options: Any = {"input_names": names[0], "output_names": names[1], "opset_version": OPSET if wrap else None}
-        model = torch.onnx.export(program, verbose=False, **options).model  # type: ignore[union-attr]
+        model: Any = torch.onnx.export(program, verbose=False, **options).model  # type: ignore[union-attr]
     for node in model.graph.all_nodes():
         node.metadata_props.clear()
     large = sum(value.const_value.nbytes for value in model.graph.initializers.values()) > _MOST_INLINE_BYTES
