@@ -55,7 +55,8 @@ def _model_before_loaders(model: dict[str, Any]) -> dict[str, Any]:
 
 def checkpoint(stored: dict[str, Any]) -> dict[str, Any]:
     """Update a checkpoint in place, and return it."""
-    stored |= {key: options(dict(stored[key])) for key in stored if key.endswith("hyper_parameters")}
+    for key in [key for key in stored if key.endswith("hyper_parameters")]:  # LightningCLI's own notes start with _
+        stored[key] = options({name: value for name, value in stored[key].items() if not name.startswith("_")})
     entry = stored["cross_learning"]
     entry |= {key: options(entry[key]) for key in ("model_class", "trainer") if key in entry}
     return stored

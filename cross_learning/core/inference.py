@@ -173,8 +173,8 @@ def _targets(outputs: Tensor, targets: Any, values: Tensor, layer: Any, options:
                 return entries | {"dense": ignores or len(made) > 1}
     require(
         options["loss"] or (options["target"] and not asked),
-        f"the network gives outputs of shape {made} for a row, which do not fit its targets of shape {given}. Give "
-        "an output for each class with integer targets, or for each target with floats or 0 and 1, or give a `loss`.",
+        f"the network gives outputs of shape {made} for a row, which do not fit its targets of shape {given}. Integer "
+        "targets need an output for each class. To regress on them, make them floats. Otherwise give a `loss`.",
     )
     return entries
 

@@ -3,6 +3,7 @@
 `predictions` are logits for classes and label sets, and values in the target's units for numbers.
 """
 
+import inspect
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -237,6 +238,7 @@ def choose_metric(option: Any, offered: tuple[Metric, ...]) -> tuple[Metric, str
             f"_worst to take it over the domains, as in {offered[0].name}_mean.",
         )
         name = known[name]
+    require(not inspect.isroutine(name), "`metric` is a function. Give an object of torchmetrics, or a Metric.")
     metric = build(name, "metric", {}, Metric)
     require(hasattr(metric, "higher_is_better"), f"The metric {metric.name} has no direction. Set higher_is_better.")
     return metric, f"{metric.name}_{over_domains}".rstrip("_")

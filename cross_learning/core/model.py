@@ -164,6 +164,8 @@ class DomainNetworks(nn.Module):
 
         None stands for the central network, and so does the index -1.
         """
+        if isinstance(inputs, tuple | list) and (names := self.spec.get("fields", {}).get("names")):
+            inputs = dict(zip(names, inputs, strict=True))
         given: Any = domain.tolist() if isinstance(domain, Tensor | np.ndarray | np.generic) else domain
         if isinstance(given, str | int | None):
             place = self._places([given])[0]

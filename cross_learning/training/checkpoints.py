@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule
+from lightning.pytorch.utilities.parsing import collect_init_args
 
 from cross_learning import migrate
 from cross_learning.core.factories import UNSTORED, arguments_of, import_path, resolve, to_builtins
@@ -83,6 +84,10 @@ class StoredModule(LightningModule):
                 logger=False, ignore=["parts", "optimization"]
             )  # finds the arguments of the subclasses too
         self.hparams.update({name: to_builtins(value) for name, value in self.hparams.items()})
+        # A user's subclass may set some options itself, and would get those twice if they were stored.
+        frames = collect_init_args(inspect.currentframe(), [], (StoredModule,))  # type: ignore[arg-type]
+        ours = type(self).__init__.__module__.startswith("cross_learning.")
+        self._set_by_subclass = set() if ours else self.hparams.keys() - frames[-1].keys()
 
     def __init_subclass__(cls) -> None:
         """Show `help` and `inspect.signature` the options that hide behind **kwargs."""
@@ -95,8 +100,11 @@ class StoredModule(LightningModule):
         return getattr(self.trainer, "datamodule", None)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        if options := checkpoint.get("datamodule_hyper_parameters"):
-            checkpoint["datamodule_hyper_parameters"] = {name: to_builtins(value) for name, value in options.items()}
+        for key, left_out in (("hyper_parameters", self._set_by_subclass), ("datamodule_hyper_parameters", ())):
+            if key in checkpoint:
+                checkpoint[key] = {
+                    name: to_builtins(own) for name, own in checkpoint[key].items() if name not in left_out
+                }
         checkpoint.setdefault(KEY, {}).update(
             format=FORMAT, model_class=import_path(type(self)), data_class=import_path(type(self._data))
         )

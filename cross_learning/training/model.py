@@ -184,7 +184,7 @@ class TrainableModel(DomainNetworks, StoredModule):
             stored["model_class"] in (UNSTORED, *map(import_path, type(self).__mro__)),
             f"The checkpoint holds a {stored['model_class']}, and the method cannot change. Use that, {START_ANEW}",
         )
-        _check_same_parts(checkpoint["hyper_parameters"], migrate.options(dict(self.hparams)))
+        _check_same_parts(checkpoint.get("hyper_parameters", {}), migrate.options(dict(self.hparams)))
         self.seed = stored["seed"]
         self.seen = SeenSamples(
             {stage: ids.cpu() for stage, ids in stored["split"].items()}, stored["trained_on"].cpu()
@@ -214,7 +214,7 @@ def _check_same_parts(stored: Mapping[str, Any], given: Mapping[str, Any]) -> No
             return (value["class_path"], value.get("init_args")) if with_arguments else value["class_path"]
         return value
 
-    for name in ("network", "backbone", "method", "task_networks", "target"):
+    for name in stored.keys() & {"network", "backbone", "method", "task_networks", "target"}:
         before, now = (identity(options.get(name), name == "network") for options in (stored, given))
         require(
             UNSTORED in (before, now) or before == now,

@@ -1,6 +1,8 @@
 """The one training loop, for any method, task networks, target and metric."""
 
 import dataclasses
+import functools
+import inspect
 import math
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,7 +11,7 @@ from typing import Any, Literal, cast
 import numpy as np
 import torch
 from lightning.fabric.utilities.data import sized_len
-from lightning.pytorch.utilities import rank_zero_warn
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from lightning.pytorch.utilities.seed import isolate_rng
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
@@ -39,6 +41,18 @@ _POOLED_WON = (
     "Sharing everything won: the best validation score lies within the warm start, so the best checkpoint has one "
     "network for all domains. The last one has a network for each."
 )
+
+
+def _with_inherited(hook: Any, inherited: Any) -> Any:
+    if inherited.__name__ in inspect.unwrap(hook).__code__.co_names:  # it makes that call itself
+        return hook
+
+    @functools.wraps(hook)
+    def both(*args: Any, **kwargs: Any) -> Any:
+        inherited(*args, **kwargs)
+        return hook(*args, **kwargs)
+
+    return both
 
 
 class DomainModule(StagedModel):
@@ -108,6 +122,18 @@ class DomainModule(StagedModel):
         self._interrupted_sums: dict[str, Any] | None = None
         self._final_distances: dict[str, float] = {}
         self._calibrated_at: tuple[int, int] | None = None
+
+    def __init_subclass__(cls) -> None:
+        """Lightning's hooks are usually empty, so people override them without `super()`. Ours must run even so."""
+        super().__init_subclass__()
+        for name, own in list(vars(cls).items()):
+            is_hook = name.startswith("on_") or name in ("setup", "teardown")
+            if (
+                is_hook
+                and inspect.isfunction(own)
+                and getattr(DomainModule, name, own).__module__.startswith("cross_learning.")
+            ):
+                setattr(cls, name, _with_inherited(own, getattr(super(cls, cls), name)))
 
     # Algorithm 1: a primal step on every batch, and the method's dual step at an epoch's end
 
@@ -280,14 +306,14 @@ class DomainModule(StagedModel):
     def on_train_end(self) -> None:
         if finds_lr(self.trainer):
             return
-        if self.trainer.should_stop and self.pooled and self.tasks is not None:
-            rank_zero_warn(_STILL_POOLED)
         self._calibrate()
         if self.feed.rereads and self.distance is not None and self.central_trained and self.logged_domains():
             self._synchronize()
             distances = epoch_over(self, self.feed).exact()["distance"]
             self._final_distances = self.by_domain("distance", distances)
             dashboard.publish(self, self.by_domain("train/distance", distances), self.metric, self.current_epoch - 1)
+        for remark in self.remarks():
+            (rank_zero_warn if remark is _STILL_POOLED else rank_zero_info)(remark)
 
     def _calibrate(self) -> None:
         """Keep a regression's intervals in step with its weights. Every rank must call this."""
@@ -341,7 +367,7 @@ class DomainModule(StagedModel):
         if resized or self.position[1] % self.optimization.accumulate:
             self.position = (self.position[0], 0)  # the rest of this epoch is no longer defined, so it starts again
         place_loop(checkpoint, *self.position)
-        if checkpoint["hyper_parameters"]["optimizer"] != self.hparams["optimizer"]:
+        if (self.hparams | checkpoint.get("hyper_parameters", {}))["optimizer"] != self.hparams["optimizer"]:
             for optimizer in checkpoint["optimizer_states"]:
                 optimizer["state"] = {}
 

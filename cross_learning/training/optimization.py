@@ -113,7 +113,11 @@ class Optimization:
         def once() -> Any:
             del hooks["configure_optimizers"]
             hooks.update(assigned)
-            return self._adopt(configure(), module.metric)
+            module.trainer.accumulate_grad_batches = self.accumulate  # for its estimated_stepping_batches
+            try:
+                return self._adopt(configure(), module.metric)
+            finally:
+                module.trainer.accumulate_grad_batches = 1
 
         hooks["configure_optimizers"] = once
 

@@ -5,8 +5,9 @@ import functools
 import numpy as np
 import pytest
 import torch
-from lightning.pytorch import Callback
+from lightning.pytorch import Callback, LightningDataModule
 from lightning.pytorch.callbacks import EarlyStopping, LearningRateFinder, ModelCheckpoint
+from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.tuner import Tuner
 from sklearn import metrics
 from torch import nn
@@ -208,3 +209,50 @@ def test_start_from_refuses_to_forget_most_of_a_domains_samples():
     run.save_checkpoint("first.ckpt")
     with pytest.raises(UsageError, match=r"'d0' from 40 samples.*these 5 alone"):
         trainer().fit(FunctionalCrossLearning(start_from="first.ckpt"), datamodule(tensors((5, 40), seed=1)))
+
+
+class Habitual(FunctionalCrossLearning):
+    def __init__(self, hidden=5, **options):
+        super().__init__(network=nn.Sequential(nn.Linear(4, hidden), nn.Linear(hidden, 3)), clip=None, **options)
+        self.calls = []
+
+    def setup(self, stage):
+        self.calls.append("setup")
+
+    def on_train_start(self):
+        super().on_train_start()
+        self.calls.append("start")
+
+    def on_validation_epoch_end(self):
+        self.calls.append(round(float(self.trainer.callback_metrics["val/loss"])))
+
+    def configure_optimizers(self):
+        cycle = OneCycleLR(adam := torch.optim.Adam(self.parameters()), 0.01, self.trainer.estimated_stepping_batches)
+        return [adam], [{"scheduler": cycle, "interval": "step"}]
+
+
+def test_a_subclass_may_build_its_network_skip_super_and_count_its_steps():
+    model, saver = Habitual(7, epsilon=0.1, accumulate=3), ModelCheckpoint(".")
+    rates = rates_of(model, 4, DATA, callbacks=[saver])
+    assert model.calls == ["setup", "start", 1, 1, 1, 1] and len(rates) == 4 and rates[-1] < 1e-6
+    for load in (Habitual.load_from_checkpoint, cross_learning.load):
+        assert_same_state((loaded := load(saver.best_model_path)).state_dict(), model.state_dict())
+        assert loaded.hparams.epsilon == 0.1
+
+
+class Data(LightningDataModule):
+    def train_dataloader(self):
+        return DATA
+
+
+def test_lightnings_own_command_writes_checkpoints_that_load(monkeypatch):
+    monkeypatch.setattr("sys.argv", ["train.py"])
+    args = "fit --model.epsilon 0.1 --model.classes 3 --trainer.max_epochs 2 --trainer.logger false"
+    command = LightningCLI(FunctionalCrossLearning, Data, args=args.split(), save_config_callback=None)
+    loaded = cross_learning.load(command.trainer.checkpoint_callback.best_model_path)
+    assert_same_state(loaded.state_dict(), command.model.state_dict())
+
+
+def test_a_run_that_is_cut_short_within_the_warm_start_warns():
+    with pytest.warns(UserWarning, match="stopped within the warm start"):
+        trainer(100, max_steps=6).fit(FunctionalCrossLearning(), DATA)

@@ -112,6 +112,14 @@ def test_items_of_any_form_train_and_predict_as_pairs_do(form, wrap):
     torch.testing.assert_close(predicted, functional.linear(domains["d1"][0], *model.tasks.network(1).parameters()))
 
 
+def test_several_inputs_are_given_to_the_model_as_a_tuple():
+    x, y = tensors()["d0"]
+    model = trained(loaders({"a": (x[:, :1], x[:, 1:], y)}, 4), Halves(nn.Linear(4, 3)))
+    expected = model.tasks.network(0).layer(x)
+    for domains in ("a", ["a"] * len(x)):
+        torch.testing.assert_close(model((x[:, :1], x[:, 1:]), domains), expected)
+
+
 def test_a_collate_function_may_give_anything_that_the_network_takes():
     def collate(items):
         return [x for x, _ in items], torch.stack([y for _, y in items])

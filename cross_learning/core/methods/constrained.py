@@ -68,6 +68,7 @@ def _bound(value: Any) -> float:
     try:
         number = float(value)
     except (TypeError, ValueError) as error:
-        raise UsageError(f"`epsilon` is {value!r}. Give a number, inf, or one of them per domain.") from error
+        given = "a network, which goes under network=" if callable(value) else repr(value)
+        raise UsageError(f"`epsilon` is {given}. Give a number, inf, or one of them per domain.") from error
     require(number >= 0, f"`epsilon` is {value}. Give 0 (consensus), a positive number, or inf (agnostic).")
     return number

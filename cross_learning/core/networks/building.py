@@ -135,7 +135,7 @@ def _keep_logits(network: nn.Module, inputs: object, outputs: Any) -> Any:
 
 
 def _spread_dict(network: nn.Module, args: tuple[Any, ...], kwargs: Any) -> tuple[tuple[Any, ...], Any]:
-    return (), args[0]
+    return ((), args[0]) if len(args) == 1 and isinstance(args[0], Mapping) else (args, kwargs)
 
 
 def give_one_tensor(network: nn.Module, example: Any) -> nn.Module:
