@@ -47,6 +47,10 @@ def resolve_settings(layers: Sequence[Settings], default_model: bool = True) -> 
         if data.get("text") and lacks_encoder and not is_pretrained(model.get("network")):
             backbone = _started_from(model).get("backbone") or _preset("text")["model"]["backbone"]
             defaults.append({"model": {"backbone": backbone}})
+    if is_auto(model) and "lr" in model:  # a preset's rate is for its own method, and far too high for auto
+        from_presets = [_preset(name).get("model") for name in presets()]
+        if "lr" not in _merged("model", [layer for layer in layers if layer.get("model") not in from_presets])[1]:
+            del model["lr"]
     settings: Settings = {"trainer": {}}
     for layer in (*defaults, *layers):
         settings |= layer | {"trainer": settings["trainer"] | _mapping(layer.get("trainer"), "trainer")}

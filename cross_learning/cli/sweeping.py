@@ -82,7 +82,7 @@ def _plan(settings: Settings) -> Plan:
         if takes_epsilon(section):
             plan.epsilons[name] = _for_method(settings, "epsilons", name, list(models))
         model = instantiate(plan.model(Candidate(name, 1.0 if name in plan.epsilons else None, 1.0)))  # may refuse
-        if model.method.selects_epoch and not isinstance(settings["lrs"], dict):  # common rates suit other networks
+        if model.method.selects_epoch and not isinstance(settings["lrs"], dict):  # common rates are the others'
             plan.lrs[name] = [DEFAULT_LR]
     return plan
 

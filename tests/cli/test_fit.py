@@ -160,3 +160,9 @@ def test_a_pretrained_network_brings_its_own_normalisation(tree, no_downloads):
     model = cross_learning.Consensus(network="timm/test_vit.r160_in1k")
     trainer(limit_train_batches=1).fit(model, DomainFolderDataModule(tree, image_size=160))
     assert model.normalize(torch.ones(1, 3, 1, 1)).flatten().tolist() == [1, 1, 1]  # its mean and std are all 0.5
+
+
+def test_auto_takes_the_users_rate_and_not_a_presets(cli):
+    for more, lr in (("", 0.001), ("--model.lr 0.1", 0.1)):
+        config = yaml.safe_load(cli(f"fit --config regression --model.epsilon auto {more} --print_config").out)
+        assert config["model"]["init_args"]["lr"] == lr

@@ -93,8 +93,8 @@ def test_label_sets_from_a_table_with_unknown_labels(cli):
     x = np.linspace(-1, 1, 60).round(3)
     rows = "".join(f"{'ab'[i % 2]},{v},{int(v > 0)},{'' if i % 3 == 0 else int(v < -0.3)}\n" for i, v in enumerate(x))
     Path("t.csv").write_text(f"site,x,high,low\n{rows}")
-    cli(f"fit {TABLE} --data.target [high,low] --model.lr 0.03 --data.batch_size 8")
-    assert scores(cli)["test/auroc"] > 0.95
+    cli(f"fit {TABLE} --data.target [high,low] --model.lr 0.03 --data.batch_size 8 --trainer.max_epochs 6")
+    assert scores(cli)["test/auroc"] == 1
     cli(f"predict --ckpt_path {LAST} --inputs t.csv")
     rows, (network, about) = read_rows(), exported(cli, "a")
     assert (rows[0]["label"], rows[-1]["label"], about["labels"]) == ("low", "high", ["high", "low"])
