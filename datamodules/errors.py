@@ -1,6 +1,10 @@
-"""The error that every reader raises."""
+"""What every reader tells the user: errors, notes and progress."""
 
+import sys
 from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tqdm import tqdm
 
 
 class DataError(ValueError):
@@ -22,3 +26,9 @@ def at_least(options: Mapping[str, int | None], **bounds: int) -> None:
     for name, bound in bounds.items():
         if (value := options[name]) is not None and value < bound:
             raise DataError(f"{name} is {value}. Give {bound} or more.")
+
+
+def progress_bar(description: str, unit: str, **options: Any) -> tqdm:
+    """A bar that appears after a second, is cleared at the end, and stays short in a log file."""
+    interval = 0.1 if sys.stderr.isatty() else 30
+    return tqdm(desc=description, unit=unit, delay=1, mininterval=interval, maxinterval=60, leave=False, **options)

@@ -70,9 +70,8 @@ def _quotas(sizes: np.ndarray, fraction: float, ties: np.ndarray) -> np.ndarray:
 def strata_of(samples: Samples) -> tuple[np.ndarray, list[str]]:
     """Each sample's stratum, and their names. A label set counts under the label that is rarest in its domain."""
     if names := samples.class_names:
-        return samples.targets, [
-            str(i) for i in range(len(names))
-        ] if samples.split_by_number else samples.class_keys or names
+        numbers = [str(i) for i in range(len(names))]
+        return samples.targets, numbers if samples.split_by_number else samples.class_keys or names
     if not (names := samples.label_names):
         return np.zeros_like(samples.domains), [""]
     by_name = np.argsort([name_key(name) for name in names])  # so that the labels' order breaks no tie

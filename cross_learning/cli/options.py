@@ -145,10 +145,8 @@ class Options:
 
     def _parse(self, merged: Settings, others: list[str]) -> Settings:
         for section in _SECTIONS:
-            options, known = (
-                merged[section]["init_args"],
-                arguments_of(class_of(section, merged[section]["class_path"])),
-            )
+            options = merged[section]["init_args"]
+            known = arguments_of(class_of(section, merged[section]["class_path"]))
             for name in NAME_OPTIONS & known.keys() & options.keys():
                 if isinstance(options[name], str) and re.match(r"[\w.]*(Sequence|list)\[", str(known[name].annotation)):
                     options[name] = [options[name]]

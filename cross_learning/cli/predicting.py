@@ -59,9 +59,8 @@ def predict(args: Sequence[str]) -> None:
     (first := argparse.ArgumentParser(add_help=False, exit_on_error=False)).add_argument("--ckpt_path", nargs="?")
     path = first.parse_known_args(args)[0].ckpt_path
     checkpoint = read_checkpoint(path, lazily=True) if path else {KEY: {}}
-    if checkpoint[KEY].get("spec", {}).get("input_kind") == FROM_LOADERS or any(
-        re.match("--data(=|$)", a) for a in args
-    ):
+    names_data = any(re.match("--data(=|$)", argument) for argument in args)
+    if names_data or checkpoint[KEY].get("spec", {}).get("input_kind") == FROM_LOADERS:
         return _predict_from_loaders(args)
     add = (parser := PlainParser(predict)).add_argument
     add("--ckpt_path", type=Path, required=True)
@@ -106,16 +105,13 @@ def _add_loader_options(parser: Any) -> None:
 
 
 def _predict_from_loaders(args: Sequence[str]) -> None:
-    checkpoint = runs.open_checkpoint(
-        options := Options("predict", args, _add_loader_options), runs.locate(options)[0]
-    )[0]
+    options = Options("predict", args, _add_loader_options)
+    checkpoint = runs.open_checkpoint(options, runs.locate(options)[0])[0]
     model, data = fitting.restore(options.settings, checkpoint), instantiate(options.settings["data"])
     plain = isinstance(model, DomainModule) and feed_of(data) is None
     require(plain, "Here --data takes a datamodule of plain loaders. Give files as --inputs.")
-    dense, trainer = (
-        model.spec.get("dense"),
-        options.make_trainer(enable_progress_bar=False, enable_checkpointing=False),
-    )
+    dense = model.spec.get("dense")
+    trainer = options.make_trainer(enable_progress_bar=False, enable_checkpointing=False)
     output = Path(options.settings["output"] or f"predictions.{'pt' if dense else 'csv'}")
     require(output.suffix == ".pt" or not dense, "Dense predictions fit no table. Give an --output that ends in .pt.")
     require(trainer.world_size == 1, "predict takes one device. Set `devices` 1.")
@@ -130,9 +126,8 @@ def _predict_from_loaders(args: Sequence[str]) -> None:
         rows = [(name, model.target.as_rows(batch).cpu()) for name in names for batch in batches[name]]
         places, predictor = Places(model.spec), Predictor(model)
         domains = [name for name, batch in rows for _ in batch]
-        columns = predictor.decode(
-            torch.cat([batch for _, batch in rows]).double(), torch.tensor([places[n] for n in domains])
-        )
+        outputs = torch.cat([batch for _, batch in rows]).double()
+        columns = predictor.decode(outputs, torch.tensor([places[name] for name in domains]))
         numbers = [row + 1 for name in names for row in range(domains.count(name))]
         write_csv(output, [["input", "domain", *columns], *zip(numbers, domains, *columns.values(), strict=True)])
     print(f"Predictions: {output}")

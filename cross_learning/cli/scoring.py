@@ -78,9 +78,8 @@ def _evaluate(command: str, stage: str, args: Sequence[str]) -> None:
     limit, file = settings["trainer"][f"limit_{stage}_batches"], run / "metrics.json"
     if not own or limit is not None:
         digest = hashlib.sha256(ids.numpy().tobytes() + repr((settings["data"], limit)).encode()).hexdigest()
-        file = (
-            run / "scores" / f"{Path(str(settings['data']['init_args'].get('root') or 'data')).stem}_{digest[:8]}.json"
-        )
+        source = Path(str(settings["data"]["init_args"].get("root") or "data"))
+        file = run / "scores" / f"{source.stem}_{digest[:8]}.json"
     try:
         _store_scores(file, stage, shown | scores | held_out)
         if file.parent == run and stage == "test" and settings["trainer"]["logger"] is not False:

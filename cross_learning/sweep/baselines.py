@@ -29,16 +29,11 @@ class Baselines:
     seeds: int
 
 
-def _collected(loader: Iterable[Batch], with_inputs: bool) -> Rows:
+def _collected(data: Any, loader: Iterable[Batch], with_inputs: bool) -> Rows:
     keys = ["domains", "targets", "indices"] + ["inputs"] * with_inputs
-    parts = [[batch[key][batch["weights"] > 0].cpu() for key in keys] for batch in loader]
+    batches = (data.on_after_batch_transfer(batch, 0) for batch in loader) if with_inputs else loader
+    parts = [[batch[key][batch["weights"] > 0].cpu() for key in keys] for batch in batches]
     return {key: torch.cat(values).numpy() for key, values in zip(keys, zip(*parts, strict=True), strict=True)}
-
-
-def _served(data: Any, loader: Iterable[Batch]) -> Iterable[Batch]:
-    """Batches with their inputs, wherever the datamodule keeps those."""
-    for batch in loader:
-        yield data.on_after_batch_transfer(batch, 0)
 
 
 def domain_means(train: Rows, test: Rows, spec: dict[str, Any]) -> np.ndarray:
@@ -135,8 +130,7 @@ def store_baselines(store: Store, data_for: Callable[[int], Any], metric: Metric
         data = data_for(seed)
         models = _models(spec := data.spec)
         loaders = data.constraint_dataloader(), data.test_dataloader()
-        features = len(models) > 1
-        train, test = (_collected(_served(data, loader) if features else loader, features) for loader in loaders)
+        train, test = (_collected(data, loader, with_inputs=len(models) > 1) for loader in loaders)
         arrays |= {f"train/{key}": train[key] for key in ("domains", "targets") if seed == 0}
         for name, predict in models.items():
             with warnings.catch_warnings(action="ignore"):  # that a solver has stopped at its limit

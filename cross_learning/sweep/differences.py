@@ -50,14 +50,9 @@ def funnel(rows: Rows, spec: dict[str, Any]) -> Funnel:
         shares = 100 * np.bincount(domains, targets, len(sizes)) / sizes
         return Funnel(f"share of class {shortened(classes[1])} (%)", shares, low, high)
     several = targets.reshape(len(targets), -1).astype(float)
-    values = np.nansum(several, 1) if spec.get("labels") else np.nan_to_num(several[:, 0])
-    label = (
-        "labels per sample"
-        if spec.get("labels")
-        else "mean of the first target"
-        if several[0, 1:].size
-        else "mean target"
-    )
+    values, label = np.nan_to_num(several[:, 0]), "mean of the first target" if several[0, 1:].size else "mean target"
+    if spec.get("labels"):
+        values, label = np.nansum(several, 1), "labels per sample"
     reach = Z * values.std() / np.sqrt(sizes)
     return Funnel(label, np.bincount(domains, values, len(sizes)) / sizes, values.mean() - reach, values.mean() + reach)
 
@@ -104,9 +99,8 @@ def _draw_gains(panel: Axes, outcome: Outcome, gains: np.ndarray, sizes: np.ndar
     _points(panel, sizes, gains, np.zeros(len(kept), dtype=bool))
     if len(kept) >= 5 * _BINS:
         parts = zip(np.array_split(sizes, _BINS), np.array_split(gains, _BINS), strict=True)
-        panel.plot(
-            *np.array([(np.median(size), gain.mean()) for size, gain in parts]).T, "o-", color=BLUE, markersize=4
-        )
+        means = np.array([(np.median(size), gain.mean()) for size, gain in parts])
+        panel.plot(*means.T, "o-", color=BLUE, markersize=4)
     _name(panel, sizes, gains, [outcome.spec["domains"][i] for i in kept], np.abs(gains) * np.sqrt(sizes))
     panel.set_ylabel(f"gain in test {outcome.scorer.name}{' (points)' * (outcome.unit > 1)}")
     counted = f"of {len(gains):,}, {(gains > 0).sum():,} gain and {(gains < 0).sum():,} lose"

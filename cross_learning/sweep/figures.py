@@ -58,13 +58,8 @@ def methods_side_by_side(outcome: Outcome) -> str:
         label = f"{outcome.metric} minus the best{' (points)' * (outcome.unit > 1)}"
         panels[0].set(title=f"{outcome.selected_on.capitalize()}, which decides", xlabel=label)
     panels[-1].set(title="On test", xlabel=_axis_label(outcome), ylim=(len(models) - 0.5, -0.5))
-    labels = [
-        model
-        if isinstance(model, str)
-        else shortened(model.method) + (f", ε {model.epsilon:g}" if model.epsilon else "")
-        for model in models
-    ]
-    panels[0].set_yticks(range(len(models)), labels)
+    labels = [shortened(c.method) + (f", ε {c.epsilon:g}" if c.epsilon else "") for c in candidates]
+    panels[0].set_yticks(range(len(models)), [*labels, *outcome.baselines])
     for panel in panels:
         panel.grid(axis="y", color="#eeeeee")
         panel.set_axisbelow(True)

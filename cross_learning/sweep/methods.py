@@ -52,11 +52,8 @@ def _section(name: str, shared: Section) -> Section:
     require(valid, f"{name} is not a method. Name a subclass of Method.")
     if issubclass(kind, Method):
         return {"class_path": _ANY_METHOD, "init_args": shared | {"method": name}}
-    own_choice = name in (*EXTREMES, "shared_trunk") or (name, shared.get("task_networks")) == (
-        "parametric",
-        "adapters",
-    )
-    reset = {"task_networks": None} if own_choice else {}
+    lacks_weights = name == "parametric" and shared.get("task_networks") == "adapters"
+    reset = {"task_networks": None} if lacks_weights or name in (*EXTREMES, "shared_trunk") else {}
     return {"class_path": METHODS.get(name, name), "init_args": shared | reset}
 
 

@@ -60,6 +60,7 @@ def write_report(outcome: Outcome) -> None:
     templates.filters["base64"] = lambda text: base64.b64encode(text.encode()).decode()
     shown = filter(None, (_shown_candidate(outcome, method) for method in reversed(outcome.plan.epsilons)))
     constraints = {candidate: tables.constraints(outcome, candidate) for candidate in shown}
+    checkpoint = outcome.checkpoint()
     page = templates.get_template(
         "report.html"
     ).render(
@@ -68,7 +69,7 @@ def write_report(outcome: Outcome) -> None:
         differences=differences,
         tables=tables,
         by_domain=by_domain,
-        checkpoint=(checkpoint := outcome.checkpoint()) and checkpoint.relative_to(folder),  # the page is handed on
+        checkpoint=checkpoint and checkpoint.relative_to(folder),  # the page is handed on
         verdict=summary["verdict"],
         notes=[describe_data(outcome), *outcome.store.data["notes"]],
         curves={c.method: (outcome, c.method) for c in outcome.complete if c.epsilon is not None},

@@ -143,9 +143,8 @@ class Outcome:
         def mean(values: np.ndarray) -> str:
             return self.with_interval(values.mean(), float(over_seeds(values)))
 
-        rows = [
-            ["method", "epsilon", "lr", f"{'cv' if self.plan.folds else 'val'} {self.metric}", f"test {self.metric}"]
-        ]
+        held_out = "cv" if self.plan.folds else "val"
+        rows = [["method", "epsilon", "lr", f"{held_out} {self.metric}", f"test {self.metric}"]]
         for candidate in self.shown():
             epsilon = "" if candidate.epsilon is None else f"{candidate.epsilon:g}"
             val, test = (mean(self.values(candidate, f"{stage}/{self.metric}")) for stage in ("val", "test"))

@@ -73,10 +73,8 @@ def by_domain(outcome: Outcome) -> ByDomain | None:
     titles = [c.method if methods.count(c.method) == 1 else f"{c.method} {c.epsilon:g}" for c in candidates]
     scores = np.array([outcome.test_scores(model).mean(0) for model in (*candidates, *outcome.baselines)]).T
     counts = np.bincount(outcome.test_rows(candidates[0])[0]["domains"], minlength=len(outcome.spec["domains"]))
-    rows, best = [], []
-    for name, count, own in zip(
-        [*outcome.spec["domains"], outcome.metric], [*counts, counts.sum()], scores, strict=True
-    ):
+    names, rows, best = [*outcome.spec["domains"], outcome.metric], [], []
+    for name, count, own in zip(names, [*counts, counts.sum()], scores, strict=True):
         top = outcome.number(outcome.sign * np.fmax.reduce(outcome.sign * own))
         rows.append([name, str(count), *(cells := list(map(outcome.number, own)))])
         best.append([False, False, *(cell == top != "" for cell in cells)])

@@ -55,8 +55,5 @@ def cached_images(source: object, paths: list[str], size: int, cache: Path) -> t
     sizes = {"pixels": len(paths) * 3 * size * size, "contents": len(paths) * 8}
     name = f"images_{digest((source, size))}-{digest((_VERSION, paths, [_stamp(path) for path in paths]))}"
     entry = build_once(cache / name, sum(sizes.values()), build, is_whole)
-    return (
-        ArrayFile(entry / "pixels", np.uint8, (len(paths), size, size, 3)),
-        ArrayFile(entry / "contents", np.int64, (len(paths),))[:].copy(),
-        _failures(entry),
-    )
+    images = ArrayFile(entry / "pixels", np.uint8, (len(paths), size, size, 3))
+    return images, np.fromfile(entry / "contents", np.int64, len(paths)), _failures(entry)

@@ -3,19 +3,17 @@
 import errno
 import io
 import os
-import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from PIL import Image, ImageOps
-from tqdm import tqdm
 
-from datamodules.errors import DataError
+from datamodules.errors import DataError, progress_bar
 from datamodules.samples import fingerprints
 
 MAX_PIXELS = 100_000_000
@@ -63,12 +61,6 @@ def decode_image(path: str | Path, size: int) -> Decoded:
             raise DataError(f"Reading {path} failed ({error}). Try again.") from error
         failure = getattr(error, "strerror", None) or str(error)
     return Decoded(bytes(3 * size * size), 0, failure)
-
-
-def progress_bar(description: str, unit: str, **options: Any) -> tqdm:
-    """A bar that appears after a second, is cleared at the end, and stays short in a log file."""
-    interval = 0.1 if sys.stderr.isatty() else 30
-    return tqdm(desc=description, unit=unit, delay=1, mininterval=interval, maxinterval=60, leave=False, **options)
 
 
 def decode_images(paths: Sequence[str | Path], size: int) -> Iterator[Decoded]:

@@ -37,15 +37,9 @@ class RotatedDigitsDataModule(SplitDataModule):
             .rotate(self._angles[domain], Image.Resampling.BILINEAR)
             for image, domain in zip(digits.images, domains, strict=True)
         ]
-        return Samples(
-            [f"rotated_{angle}" for angle in self._angles],
-            [str(digit) for digit in range(10)],
-            domains,
-            digits.target.astype(np.int64),
-            np.array(images)[:, None],
-            keys := fingerprints(f"digit {i}" for i in range(len(images))),
-            keys,
-        )
+        names, classes = [f"rotated_{angle}" for angle in self._angles], [str(digit) for digit in range(10)]
+        keys = fingerprints(f"digit {i}" for i in range(len(images)))
+        return Samples(names, classes, domains, digits.target.astype(np.int64), np.array(images)[:, None], keys, keys)
 
     def _describe_inputs(self) -> dict[str, Any]:
         return super()._describe_inputs() | {"input_kind": "image", "input_mean": [0.3], "input_std": [0.3]}

@@ -11,10 +11,10 @@ import torch
 
 from datamodules.archives import unpack
 from datamodules.base import SplitDataModule
-from datamodules.errors import DataError
+from datamodules.errors import DataError, progress_bar
 from datamodules.images.augmentation import Augmentation, AugmentedImages, Transform, shift_and_flip, stored_form
 from datamodules.images.cache import cached_images
-from datamodules.images.decoding import progress_bar, to_floats, unreadable_error
+from datamodules.images.decoding import to_floats, unreadable_error
 from datamodules.images.files import Listing, list_tree
 from datamodules.images.manifest import label_sets, note_on_separators, read_manifest
 from datamodules.names import index_names, name_key

@@ -43,7 +43,7 @@ import numpy as np
 from datamodules.readers import Reader, reader_numbered
 from datamodules.tables import dates, wild
 from datamodules.tables.features import Feature
-from datamodules.tables.rules import Rules
+from datamodules.tables.rules import Role, Rules
 
 Encoding = list[dict[str, Any]]
 Features = Mapping[str, Feature]
@@ -58,18 +58,12 @@ def completed(encoding: Encoding) -> Encoding:
     """An encoding with every key, also if it comes from an older checkpoint."""
     full, rules = [], Rules(reader_numbered(1))
     for column in encoding:
-        defaults: dict[str, Any] = {}
-        if "kind" not in column and "categories" in column:
-            spellings = {category: category for category in column["categories"]}
-            defaults = {"kind": "category", "missing": sorted(rules.markers("category")), "spellings": spellings}
-        elif "kind" not in column:
-            defaults = {
-                "kind": "number",
-                "missing": sorted(rules.markers("number")),
-                "missing_numbers": [],
-                "limits": None,
-            }
-        full.append({"heading": column["name"]} | defaults | column)
+        if "kind" not in column:
+            kind: Role = "category" if "categories" in column else "number"
+            spellings = {category: category for category in column.get("categories", ())}
+            own: Any = {"spellings": spellings} if kind == "category" else {"missing_numbers": [], "limits": None}
+            column = {"kind": kind, "missing": sorted(rules.markers(kind)), **own, **column}
+        full.append({"heading": column["name"]} | column)
     return full
 
 

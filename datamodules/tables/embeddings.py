@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from datamodules.images.decoding import progress_bar
+from datamodules.errors import progress_bar
 from datamodules.samples import fingerprints
 from datamodules.storage import build_once, digest, has_sizes, write_chunks
 from datamodules.tables.texts import Texts

@@ -9,10 +9,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from datamodules.errors import progress_bar
 from datamodules.samples import fingerprints
 from datamodules.split import place_among_equals
 from datamodules.tables.numbers import reprs
-from datamodules.tables.progress import progress
 
 Field = Callable[[np.ndarray], pa.Array]
 """Gives the `repr` of one value for each of some rows."""
@@ -53,7 +53,7 @@ def row_fingerprints(fields: Sequence[Field], count: int) -> np.ndarray:
 
 def _hashed(fields: Sequence[Field], rows: np.ndarray, numbers: np.ndarray) -> np.ndarray:
     found, size = np.empty(len(rows), dtype=np.int64), max(1000, _CELLS_AT_ONCE // len(fields))
-    for start in progress(range(0, len(rows), size), "Fingerprinting rows", len(rows) * len(fields)):
+    for start in progress_bar("Fingerprinting rows", " blocks", iterable=range(0, len(rows), size)):
         part = slice(start, start + size)
         copy = pa.array(numbers[part]).cast(pa.string())
         texts = pc.binary_join_element_wise("(", _joined(fields, rows[part]), ") ", copy, "")

@@ -52,9 +52,8 @@ def _split(path: Path, encoding: Encoding, is_data: IsData, skip: int) -> Grid:
     lines = read_text(path, encoding).replace("::", "\t").splitlines()
     for start in range(skip, len(lines)):
         delimiter = next((mark for mark in ";\t|," if mark in lines[start].strip()), " ")
-        if any(
-            is_data([cell.strip() for cell in row]) for row in first_rows(lines[start], delimiter)[delimiter]
-        ) or is_data(re.split(r'[\s",;|]+', lines[start])):
+        split_up = [[cell.strip() for cell in row] for row in first_rows(lines[start], delimiter)[delimiter]]
+        if any(map(is_data, [*split_up, re.split(r'[\s",;|]+', lines[start])])):
             text = "\n".join(lines[start:])
             width = max(map(len, first_rows(text, delimiter)[delimiter]), default=1)
             grid = split_cells(path, text.encode(errors="replace"), delimiter, width)

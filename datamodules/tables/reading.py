@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from datamodules.errors import Aside, DataError, some
+from datamodules.errors import Aside, DataError, progress_bar, some
 from datamodules.names import name_key
 from datamodules.samples import Samples, fingerprints
 from datamodules.split import linked
@@ -16,7 +16,6 @@ from datamodules.tables.copies import copied_rows, equal_texts
 from datamodules.tables.dates import read_dates
 from datamodules.tables.features import Feature, guess_feature, holds_dates, holds_numbers, read_feature, why_no_feature
 from datamodules.tables.fingerprints import names_field, numbers_field, row_fingerprints
-from datamodules.tables.progress import progress
 from datamodules.tables.rules import Rules
 from datamodules.tables.spellings import leave_out_missing, read_names
 from datamodules.tables.table import Table
@@ -138,19 +137,16 @@ def _read_features(
         kinds |= dict.fromkeys(map(name_key, roles.categorical), "category")
         left_out = []
     features = {}
-    for key in progress([key for key in names if key not in left_out], "Reading columns", len(table) * len(names)):
-        may_go = (
-            table.rules.reader.finds_identifiers
-            and len(names) + len(texts) > len(left_out) + 1
-            and key != name_key(roles.time or "")
-        )
+    for key in progress_bar("Reading columns", " columns", iterable=[key for key in names if key not in left_out]):
+        is_time, is_last = key == name_key(roles.time or ""), len(names) + len(texts) <= len(left_out) + 1
+        may_go = table.rules.reader.finds_identifiers and not (is_time or is_last)
         if key in kinds:
             features[key] = read_feature(table, names[key], kinds[key], trained.get(key))
         elif may_go and (note := why_no_feature(table, names[key])):
             table.notes.append(note)
             left_out.append(key)
         else:
-            features[key] = guess_feature(table, names[key], is_time=key == name_key(roles.time or ""))
+            features[key] = guess_feature(table, names[key], is_time)
     if not (features or texts):
         raise DataError(f"{table.path} has no column left as a feature. Add one, or shorten `ignore`.")
     return features, left_out

@@ -14,20 +14,8 @@ Role = Literal["number", "category", "class", "name"]  # a name is a domain, gro
 _NUMBER = re.compile(r"-?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
 
 # As SAS, Stata, pandas, R, SPSS, Excel and databases write a missing value. Some of these can be names too.
-_NEVER_NAMES = {
-    ".",
-    "\\n",
-    "<na>",
-    "(null)",
-    "<null>",
-    "[null]",
-    "#null!",
-    "#na",
-    "#value!",
-    "#div/0!",
-    "#ref!",
-    "#num!",
-}
+_FROM_EXCEL = {"#null!", "#na", "#value!", "#div/0!", "#ref!", "#num!"}
+_NEVER_NAMES = {".", "\\n", "<na>", "(null)", "<null>", "[null]", *_FROM_EXCEL}
 _AMONG_NUMBERS = {"nat", "-nan", "n.a.", "missing", "..", "--", "._", *(f".{c}" for c in "abcdefghijklmnopqrstuvwxyz")}
 _USUAL: dict[Role, frozenset[str]] = {
     "number": MISSING | _NEVER_NAMES | _AMONG_NUMBERS,

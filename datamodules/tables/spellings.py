@@ -143,15 +143,8 @@ def read_names(
             renamed |= _merge_truths(keys, list(theirs))
     groups: dict[str, list[str]] = defaultdict(list)
     counts = dict(zip(column.texts, column.counts.tolist(), strict=True))
-    for text in sorted(
-        counts,
-        key=lambda text: (
-            spellings[text] in renamed and renamed[spellings[text]] != spellings[text],
-            -counts[text],
-            " " in text,
-            text,
-        ),
-    ):
+    respelt = {text for text, key in spellings.items() if renamed.get(key, key) != key}
+    for text in sorted(counts, key=lambda text: (text in respelt, -counts[text], " " in text, text)):
         spellings[text] = renamed.get(spellings[text], spellings[text])
         groups[spellings[text]].append(text)
     keys = list(groups) if rules.row_by_row else sorted(groups, key=lambda key: (natural_order(name_key(key)), key))

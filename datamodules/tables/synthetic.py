@@ -40,12 +40,6 @@ class SyntheticRegressionDataModule(SplitDataModule):
         inputs = rng.randn(*self._shape)
         targets = np.einsum("tnf,tf->tn", inputs, weights) + self._noise * rng.randn(tasks, samples)
         rows = inputs.reshape(-1, features).astype(np.float32)
-        return Samples(
-            [f"task_{t}" for t in range(tasks)],
-            None,
-            np.repeat(np.arange(tasks), samples),
-            targets.reshape(-1, 1).astype(np.float32),
-            rows,
-            keys := fingerprints(row.tobytes() for row in rows),
-            keys,
-        )
+        names, domains = [f"task_{t}" for t in range(tasks)], np.repeat(np.arange(tasks), samples)
+        keys = fingerprints(row.tobytes() for row in rows)
+        return Samples(names, None, domains, targets.reshape(-1, 1).astype(np.float32), rows, keys, keys)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from datamodules.images.decoding import progress_bar
+from datamodules.errors import progress_bar
 from datamodules.readers import LATEST, reader_numbered, version_in
 from datamodules.samples import Chunks
 from datamodules.tables.columns import completed, encode_in_chunks

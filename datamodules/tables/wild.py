@@ -40,13 +40,11 @@ def ordinary_range(values: np.ndarray, reader: Reader = TODAY) -> tuple[float, f
         low = min(low, count - 1 - _last_shared(ordered[::-1], middle))
     while True:
         reach = GAP * (ordered[high] - ordered[low])
-        wider = (
-            int(np.searchsorted(ordered, ordered[low] - reach)),
-            int(np.searchsorted(ordered, ordered[high] + reach, side="right")) - 1,
-        )
-        if wider == (low, high):
+        lower = int(np.searchsorted(ordered, ordered[low] - reach))
+        higher = int(np.searchsorted(ordered, ordered[high] + reach, side="right")) - 1
+        if (lower, higher) == (low, high):
             break
-        low, high = wider
+        low, high = lower, higher
     outside = np.concatenate([ordered[:low], ordered[high + 1 :]])
     if len(np.unique(outside)) > max(3, count // 100):  # so many are a population of their own
         low, high = 0, count - 1
