@@ -1,11 +1,12 @@
-"""Tables with a site column: one `fit` against boosted trees and a linear mixed model, on the same rows.
+"""Tables with a site column: one fit against boosted trees and mixed models, on the same rows and columns.
 
 python -m benchmarks.sites DATA WORK [--parts ...] [--methods ...] [--sets ...]
 
 DATA holds NAME.csv for each set, with the site in the first column, `task`, and the target in the last, `target`.
-extra/NAME.csv has the same rows in the same order, and holds what is no feature: `day` for parkinsons and `test_fold`
-(1 to 5) for wages. WORK gets the cases as CSV, our runs, and one file per result, so an interrupted run resumes.
+Counts may have a column `exposure`. extra/NAME.csv has the same rows in the same order, and holds what is no feature:
+`day` for parkinsons, and the published folds (1 to 5) as `test_fold` for wages and `fold` for insteval and spotify.
+WORK gets one file per result, so an interrupted run resumes.
 
-The error is the squared error in units of the training variance, or the log loss, over all test rows. Validation rows
-stop the training and choose the setting; no method refits on them. Times are CPU seconds of one thread.
+The error is the squared error, the log loss or the Poisson deviance, over all test rows. Times are CPU seconds of one
+thread.
 """

@@ -11,10 +11,10 @@ from pathlib import Path
 from threadpoolctl import threadpool_limits
 
 from benchmarks import sites
-from benchmarks.sites import calibration, new_sites, ours, published, speed, table
+from benchmarks.sites import table
 from benchmarks.sites.files import Job, read_results
 
-PARTS = {"table": table, "published": published, "new_sites": new_sites, "speed": speed, "calibration": calibration}
+PARTS = {"table": table}
 
 
 def shard(text: str) -> tuple[int, int]:
@@ -32,7 +32,6 @@ def parse(args: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("work", type=Path)
     for flag, choices in (("--parts", list(PARTS)), ("--methods", table.METHODS), ("--sets", names)):
         parser.add_argument(flag, nargs="+", choices=choices, default=choices, metavar="NAME", help=", ".join(choices))
-    parser.add_argument("--seconds", type=float, default=10, help="a peer starts no new setting after this CPU time")
     parser.add_argument("--shard", type=shard, default=(1, 1), metavar="I/N", help="run the Ith of every N cases")
     parser.add_argument("--only", choices=["run", "report"], help="leave out the other")
     return parser.parse_args(args)
@@ -45,15 +44,13 @@ def jobs(options: argparse.Namespace) -> Iterator[Job]:
     for part, name, split, methods in cases[index - 1 :: count]:
         for method in methods:
             if method in options.methods:
-                yield Job(options.data, options.work, part, name, split, method, options.seconds)
+                yield Job(options.data, options.work, part, name, split, method)
 
 
 def attempt(job: Job) -> bool:
     """A failure is shown, and holds up no other job. No score is shown."""
     start = time.process_time()
     try:
-        if job.method in ours.VARIANTS:
-            ours.warm_up(job.work)
         with threadpool_limits(1):
             job.save(PARTS[job.part].run(job))
     except Exception:

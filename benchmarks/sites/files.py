@@ -1,4 +1,4 @@
-"""Where a job keeps its case, its run and its result."""
+"""Where a job keeps its result."""
 
 import json
 import os
@@ -21,7 +21,7 @@ def write(path: Path, text: str) -> None:
 
 @dataclass(frozen=True)
 class Job:
-    """One method on one case. `split` is a seed or a fold's number, and `seconds` is a peer's time for tuning."""
+    """One method on one case. `split` is a seed or a fold's number."""
 
     data: Path
     work: Path
@@ -29,17 +29,9 @@ class Job:
     name: str
     split: int
     method: str
-    seconds: float
 
     def __str__(self) -> str:
         return f"{self.part} {self.name} {self.split} {self.method}"
-
-    def case_file(self, suffix: str = "") -> Path:
-        return self.work / "cases" / self.part / f"{self.name}-{self.split}{suffix}.csv"
-
-    @property
-    def run_folder(self) -> Path:
-        return self.work / "runs" / self.part / f"{self.name}-{self.split}-{self.method}"
 
     @property
     def result_file(self) -> Path:

@@ -54,8 +54,3 @@ def geometric_mean(ratios: Iterable[Ratio | None]) -> Ratio | None:
         return None
     value = np.exp(np.mean([np.log(entry.value) for entry in present]))
     return Ratio(float(value), np.exp(np.mean([np.log(entry.draws) for entry in present], axis=0)))
-
-
-def lowest(results: dict[str, Result], methods: Sequence[str], key: str = "validation") -> str | None:
-    """The best of those methods that have a result."""
-    return min((method for method in methods if method in results), key=lambda m: results[m][key], default=None)
