@@ -2,11 +2,11 @@
 # you name another method, network or way of training.
 #   cross-learning fit --data.root sites.csv --data.domain site --data.target y
 model:
-  epsilon: auto  # on the table network, with adapters
+  epsilon: auto
 data:
   class_path: datamodules.TableDataModule
   init_args:
-    val_fraction: 0.2
+    val_fraction: 0  # every row trains, since each member of the model holds out another fold
 trainer:
   max_epochs: 60  # it usually stops earlier
-  check_val_every_n_epoch: 5  # for the logged scores; the members themselves are validated in every epoch
+  check_val_every_n_epoch: 5  # if you give validation rows, which are then only scored

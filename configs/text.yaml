@@ -6,7 +6,7 @@ model:
 data:
   class_path: datamodules.TableDataModule
   init_args:
-    val_fraction: 0.2
+    val_fraction: 0
 trainer:
   max_epochs: 60
   check_val_every_n_epoch: 5

@@ -41,10 +41,11 @@ def options(stored: Any) -> Any:
 
 
 def _model_before_loaders(model: dict[str, Any]) -> dict[str, Any]:
-    """Up to 0.1.0 two defaults were values, and `auto` ignored two options."""
-    method = model.get("method")
-    method = method.get("class_path") if isinstance(method, dict) else method
-    if model.get("epsilon") == "auto" or method in ("auto", "cross_learning.core.methods.auto.method.Auto"):
+    """Up to 0.1.0 two defaults were values, and `auto` was another model, which ignored two options."""
+    holder, key = (model["method"], "class_path") if isinstance(model.get("method"), dict) else (model, "method")
+    key = key if key in holder else "epsilon"
+    if holder.get(key) in ("auto", "cross_learning.core.methods.auto.method.Auto"):
+        holder[key] = "auto_0.1"
         model |= {"lr": 0.001, "weighting": None}
     if model["weighting"] == "domain":
         model["weighting"] = None

@@ -26,7 +26,7 @@ from datamodules import DomainFolderDataModule, RotatedDigitsDataModule, TableDa
 from datamodules.tables.sources import is_table
 
 NAME_OPTIONS = {"ignore", "categorical", "numeric", "missing", "hold_out", "text", "target", "domain", "group", "split"}
-NAME_OPTIONS |= {"time", "user_column", "item_column", "rating_column", "time_column"}
+NAME_OPTIONS |= {"time", "weight", "exposure", "user_column", "item_column", "rating_column", "time_column"}
 """The data's options that hold names, which stay as they were typed. YAML would make 8 of 010, and false of no."""
 _PACKAGES = {"model": ("cross_learning", LightningModule), "data": ("datamodules", LightningDataModule)}
 _ESTIMATORS = ("CrossLearningClassifier", "CrossLearningRegressor")  # no modules, and slow to import
@@ -43,6 +43,8 @@ def resolve_settings(layers: Sequence[Settings], default_model: bool = True) -> 
             defaults.append(_preset("tables") | {"model": {}})
         elif default_model and not named and is_auto(_started_from(model) or {"epsilon": "auto"}):
             defaults.append(_preset("tables"))
+        elif default_model and not named and _started_from(model).get("epsilon") == "auto_0.1":
+            defaults.append(_preset("tables") | {"model": {"epsilon": "auto_0.1"}, "data": {"val_fraction": 0.2}})
         lacks_encoder = "backbone" in arguments_of(model_class or FunctionalCrossLearning).keys() - model.keys()
         if data.get("text") and lacks_encoder and not is_pretrained(model.get("network")):
             backbone = _started_from(model).get("backbone") or _preset("text")["model"]["backbone"]

@@ -53,6 +53,8 @@ class Batches(torch.utils.data.Dataset):
             "sizes": step.sizes,
             "seed": step.seed,
         }
+        for key, values in (("sample_weights", self.samples.weights), ("groups", self.samples.groups)):
+            batch |= {} if values is None else {key: torch.from_numpy(values[step.indices])}
         if step.seed and hasattr(self.inputs, "augmented"):
             batch["inputs"] = self.inputs.augmented(step.indices, step.seed)
         elif hasattr(self.inputs, "read"):

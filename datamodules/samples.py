@@ -45,6 +45,7 @@ class Samples:
     split_by_number: bool = False  # the split knows the classes by their numbers, so that naming them does not move it
     class_keys: list[str] | None = None  # or by these, in place of their names
     times: np.ndarray | None = None  # where given, the latest samples are held out in place of drawn ones
+    weights: np.ndarray | None = None  # how much each sample counts in training
     places: np.ndarray | None = None  # a model's number for each of the data's own classes or labels
     absent_label: float = np.nan  # the target for a model's label that the data lacks
 

@@ -11,10 +11,10 @@ from pathlib import Path
 from threadpoolctl import threadpool_limits
 
 from benchmarks import sites
-from benchmarks.sites import table
+from benchmarks.sites import intervals, mixed_models, published, speed, table
 from benchmarks.sites.files import Job, read_results
 
-PARTS = {"table": table}
+PARTS = {"table": table, "published": published, "mixed_models": mixed_models, "intervals": intervals, "speed": speed}
 
 
 def shard(text: str) -> tuple[int, int]:

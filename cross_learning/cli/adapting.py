@@ -27,7 +27,7 @@ def _add_options(parser: Any) -> None:
 
 
 def adapt(args: Sequence[str]) -> None:
-    """Add new domains to a checkpoint, from their own samples alone. The known domains' predictions do not change.
+    """Add domains to a checkpoint from their own samples, or under auto give known ones new rows. Others do not change.
 
     The data is read as the checkpoint's was, and any --data.OPTION of fit changes that. Without --data.root, the
     domains that fit held out are added from their training samples, and scored on their test samples before and after.
@@ -64,4 +64,8 @@ def adapt(args: Sequence[str]) -> None:
             (data := data.held_out("train")).adopt(model.spec)
     runs.say(*printing.describe_notes(data))
     samples = sum(data.spec["counts"])
-    print(f"Added {some(new, 5)} from {samples} samples in {time.monotonic() - started:.1f} s.\nCheckpoint: {path}")
+    known = [name for name in data.domains_with_samples() if name not in new]
+    done = " and ".join(f"{verb} {some(names, 5)}" for verb, names in (("added", new), ("updated", known)) if names)
+    print(
+        f"{done[0].upper()}{done[1:]} from {samples} samples in {time.monotonic() - started:.1f} s.\nCheckpoint: {path}"
+    )

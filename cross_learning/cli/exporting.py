@@ -11,6 +11,7 @@ from cross_learning.cli import runs
 from cross_learning.cli.options import PlainParser
 from cross_learning.cli.predicting import add_network_options, open_model, place_of
 from cross_learning.core.networks.building import example_input
+from cross_learning.core.sites.layer import without_sums
 from cross_learning.errors import require
 from cross_learning.export import programs
 from cross_learning.export.all_domains import Served
@@ -23,12 +24,13 @@ from datamodules.errors import some
 _INPUTS = {
     "image": "float32 (batch, channels, height, width) in [0, 1]: RGB, squashed to that size with a bilinear filter",
     "table": "float32 (batch, features) following columns: numbers less any offset (the mean where missing), "
-    "categories one-hot (in lower case, with underscores for spaces)",
+    "categories one-hot (in lower case, with underscores for spaces), a group as its category's number from 1 or else "
+    "0, and an exposure as its logarithm",
 }
 
 
 def strip(args: Sequence[str]) -> None:
-    """Write a checkpoint without its optimizer and this machine's paths. It serves for everything but resuming."""
+    """Write a checkpoint to hand on: without its optimizer, its sums of each site's rows and this machine's paths."""
     (parser := PlainParser(strip)).add_argument("--ckpt_path", type=Path, required=True)
     parser.add_argument("--output", type=Path, required=True, help="FILE.ckpt, or the checkpoint itself")
     source, output = (options := parser.parse_args(args)).ckpt_path, options.output
@@ -39,6 +41,7 @@ def strip(args: Sequence[str]) -> None:
         if output.resolve() != source.resolve():
             runs.check_output(output)
         require(source.stat().st_mtime_ns == before.st_mtime_ns, f"{source} has just been written anew. Repeat this.")
+        checkpoint["state_dict"] = without_sums(checkpoint["state_dict"])
         write_checkpoint(without_paths(without_optimizer(checkpoint)), output)
     print(f"Checkpoint: {output} ({amount(output.stat().st_size)}, from {amount(before.st_size)})")
 

@@ -14,7 +14,7 @@ from cross_learning.cli.messages import with_flags
 from cross_learning.cli.options import Options, PlainParser, names_in
 from cross_learning.core.factories import instantiate
 from cross_learning.core.intervals import NO_INTERVALS
-from cross_learning.core.predictor import Predictor
+from cross_learning.core.predictor import Predictor, ends_at
 from cross_learning.core.spec import FROM_LOADERS
 from cross_learning.errors import UsageError, require
 from cross_learning.files import replacing, write_csv
@@ -25,6 +25,7 @@ from cross_learning.training.module import DomainModule
 from datamodules.errors import some
 from datamodules.names import name_key
 from datamodules.tables import read_columns
+from datamodules.tables.numbers import is_number
 from datamodules.unlabelled import read_inputs
 
 
@@ -76,6 +77,8 @@ def predict(args: Sequence[str]) -> None:
     for_images = [add("--skip_unreadable", action="store_true", help="leave out damaged images")]
     for_tables = [
         add("--keep", type=names_in, metavar="[COLUMN,...]", help="copy these columns to the output"),
+        add("--level", type=float, default=0.9, help="the share of targets between lower and upper"),
+        add("--quantiles", type=names_in, metavar="[P,...]", help="add a column for each, such as [0.1,0.5]"),
         add("--missing", type=names_in, metavar="[TEXT,...]", help="further markers of a missing cell"),
         add("--day_first", type=str.lower, choices=["true", "false"], help="whether 01/02 is in February"),
     ]
@@ -150,9 +153,16 @@ def _places(model: DomainModule, options: argparse.Namespace, places: Places, na
     return found
 
 
+def _quantiles(options: argparse.Namespace) -> dict[str, float]:
+    given = options.quantiles or ()
+    require(all(map(is_number, given)), f"--quantiles is {given}. Give numbers between 0 and 1.")
+    return ends_at(options.level) | {f"quantile/{p}": float(p) for p in given}
+
+
 def _rows(model: DomainModule, options: argparse.Namespace) -> Iterator[Sequence[object]]:
     model.to(torch.accelerator.current_accelerator(check_available=True) or "cpu", torch.float32)
-    predictor, served, unknown = Predictor(model), [*model.spec.domains, "(central)"], set[str]()
+    predictor, served = Predictor(model, _quantiles(options)), [*model.spec.domains, "(central)"]
+    unknown = set[str]()
     by_name = Places(model.spec)
     example = model.rescale(model.tensor([[0.0] * model.target.num_outputs])).cpu()
     digits = ".9g" if example.dtype == torch.float32 else ""  # all that the model computes

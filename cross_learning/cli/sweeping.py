@@ -18,6 +18,7 @@ from cross_learning.cli.devices import describe_devices
 from cross_learning.cli.options import Options
 from cross_learning.cli.printing import describe_problems, table
 from cross_learning.core.factories import instantiate, to_builtins
+from cross_learning.core.methods import AUTO
 from cross_learning.core.methods.base import DEFAULT_LR
 from cross_learning.errors import TrainingError, UsageError, require
 from cross_learning.fitting import JOB_OPTIONS, Settings
@@ -162,7 +163,12 @@ def _run(options: Options, args: Sequence[str], store: Store, helper: jobs.Job |
     settings = options.settings
     if store.settings and "reader" in settings["data"]["init_args"] and "--data.reader" not in options.flags:
         settings["data"]["init_args"]["reader"] = store.settings["data"].get("reader", 1)  # a sweep keeps its split
+    data_options, is_auto = settings["data"]["init_args"], settings["model"]["init_args"].get("epsilon") == "auto"
+    if is_auto and data_options.get("val_fraction") == 0 and "--data.val_fraction" not in options.flags:
+        data_options["val_fraction"] = 0.2  # the presets for auto have none, and a sweep chooses on them
     plan, shard, data = _plan(settings), parse_shard(settings["shard"]), instantiate(settings["data"])
+    if store.settings and "auto" in plan.models.keys() & store.plan.models.keys():  # which may be that of release 0.1.0
+        plan.models["auto"]["init_args"]["epsilon"] = store.plan.models["auto"]["init_args"]["epsilon"]
     job = helper or jobs.Job(0, _job_count(options, store, shard), start=os.urandom(6).hex())
     make_trainer = _trainers(options, shard, job.index, job.count)
     plan.folds = _folds(settings, data)
@@ -204,7 +210,7 @@ def _finish(outcome: Outcome, runner: Runner | None, refit: bool) -> list[str]:
         for candidate in set(store.plan.candidates()) - {selected}:
             shutil.rmtree(store.checkpoint(candidate).parent, ignore_errors=True)
     if refit and runner is not None and selected is not None:
-        if instantiate(store.plan.model(selected)).method.selects_epoch:
+        if (method := instantiate(store.plan.model(selected)).method).selects_epoch and not method.has_site_layer:
             print(f"Note: {selected.method} is not refitted, since it trains with the help of its validation samples.")
         elif error_text := runner.keep_checkpoint(selected, REFIT):
             errors.append(f"The refit failed, so the checkpoint is the first seed's: {error_text}")
@@ -230,7 +236,7 @@ def sweep(args: Sequence[str]) -> None:
     elif not any(store.folder.glob("runs/*/result.json")):
         for file in filter(Path.exists, (store.folder / name for name in (*REPORT_FILES, "config.yaml"))):
             raise UsageError(f"{store.folder} is no sweep's folder, and holds {file.name}. Give another --output.")
-        if settings["model"]["init_args"].get("epsilon") != "auto":
+        if settings["model"]["init_args"].get("epsilon") not in AUTO:
             options.refuse(r"--model\.epsilon", "Give the values to compare as --epsilons.")
     runner = None if settings["report"] else _run(options, args, store, helper)
     if helper is not None:

@@ -18,12 +18,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-COVERAGE = 0.9
+COVERAGE, NINETY = 0.9, (0.05, 0.95)
 LEAST_ROWS = 9
 """With fewer, not even the largest error bounds 90% of new ones."""
 NO_INTERVALS = (
-    f"This model has no intervals: it had fewer than {LEAST_ROWS} validation rows, or an earlier release trained it. "
-    "Fit again, with more rows or groups per domain, or a higher `val_fraction`."
+    f"This model has no intervals: it had fewer than {LEAST_ROWS} validation rows (under auto, training rows), or an "
+    "earlier release trained it. Fit again, with more rows or groups per domain, or a higher `val_fraction`."
 )
 _HALFWAY_ROWS, _MOST_HALFWAY_ROWS = 3, 4  # where the domains differ by as much as the noise, and at most
 _CHOICES = 4  # about how many numbers validation has chosen (epochs, the mix), which makes its errors look small
@@ -71,7 +71,7 @@ class Bounds(nn.Module):
             "widths", torch.tensor([intervals.central_width, *map(intervals.width_of, domains, counts)])
         )
 
-    def forward(self, predictions: Tensor, domains: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, predictions: Tensor, domains: Tensor, inputs: object = None) -> tuple[Tensor, Tensor]:
         values = predictions[:, 0]
         widths = self.widths[domains + 1] * (self.slope * _place_in(self.span, values)).exp()
         return values - widths, values + widths
@@ -99,7 +99,7 @@ def calibrate(rows: Mapping[str, Tensor], names: Sequence[str], counts: Sequence
     domains, errors = rows["domains"].cpu().numpy(), (targets - own).abs().numpy()
     errors = errors + 1e-6 * errors.mean() + 1e-30  # so that an exact fit divides by no zero
     low, high = np.quantile(own.numpy(), [0.02, 0.98]).tolist()
-    slope = _slope(errors, _place_in((low, high), own).numpy())
+    slope = likeliest_slope(errors, _place_in((low, high), own).numpy())
     errors = errors / (slope * _place_in((low, high), own)).exp().numpy()
     central_errors = ((targets - central).abs() / (slope * _place_in((low, high), central)).exp()).numpy()
 
@@ -151,7 +151,7 @@ def _drift(errors: np.ndarray, domains: np.ndarray, counts: np.ndarray) -> float
     return math.sqrt(1 + 3 * shared / (np.mean(errors**2) or 1))
 
 
-def _slope(errors: np.ndarray, places: np.ndarray) -> float:
+def likeliest_slope(errors: np.ndarray, places: np.ndarray) -> float:
     """The likeliest slope under Laplace errors, with a prior that keeps it near 0 when the rows are few."""
     errors = np.minimum(errors, 3 * _quantile(errors))  # or one wild row would decide
     costs = [len(errors) * np.log(np.mean(errors / np.exp(b * places))) + b * places.sum() + 8 * b**2 for b in _SLOPES]

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from cross_learning.core.assembly import Assembly
 from cross_learning.core.distances import Distance
-from cross_learning.core.intervals import Bounds, Intervals
+from cross_learning.core.intervals import NINETY, Bounds, Intervals
 from cross_learning.core.metrics import Metric
 from cross_learning.core.networks.building import map_inputs
 from cross_learning.core.networks.pretrained import FrozenBackbone
@@ -100,8 +100,15 @@ class DomainNetworks(nn.Module):
         """Whether this is the plain regression for which there are intervals."""
         return self.target.one_number
 
-    def bounds(self) -> Bounds | None:
-        """What turns predictions into 90% intervals, if the model has been calibrated."""
+    def bounds(self, probabilities: Sequence[float] = NINETY) -> nn.Module | None:
+        """What turns predictions, their domains and their inputs into quantiles, if the model has been calibrated."""
+        require(all(0 < p < 1 for p in probabilities), f"{list(probabilities)} must lie between 0 and 1. Correct that.")
+        if self.predicts_one_number and self.tasks is not None and (own := self.tasks.quantiles(self, probabilities)):
+            return own
+        require(
+            self.intervals is None or (len(probabilities) == 2 and np.allclose(probabilities, NINETY)),
+            "This model has only 90% intervals. For other levels and for quantiles, fit with `epsilon` auto.",
+        )
         return None if self.intervals is None else Bounds(self.intervals, self.spec.domains, self.spec.counts)
 
     def fixed_networks(self) -> list[nn.Module]:

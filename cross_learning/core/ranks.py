@@ -28,6 +28,11 @@ def sum_over_ranks(tensor: Tensor) -> Tensor:
     return tensor
 
 
+def own_share() -> slice:
+    """This rank's share of rows that every rank has."""
+    return slice(dist.get_rank(), None, dist.get_world_size()) if _several else slice(None)
+
+
 def of_all_ranks(value: Any) -> list[Any]:
     """Every rank's object."""
     by_rank = [value] * (dist.get_world_size() if _several else 1)

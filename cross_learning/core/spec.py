@@ -49,6 +49,8 @@ class DataSpec(dict[str, Any]):
     labels = Entry[list[str]]([])
     target_mean = Entry([0.0])
     target_std = Entry([1.0])
+    counted = Entry(False)
+    """Whether the targets are counts."""
 
     epsilon_by_domain = Entry[dict[str, float]]({})
     """The bounds of the domains that the model had before others were added."""

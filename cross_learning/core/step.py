@@ -27,6 +27,10 @@ class Step:
     """How many times each row counts in the scores: 0 for padding."""
     indices: Tensor | None = None
     """Which samples the rows are, if the data says."""
+    sample_weights: Tensor | None = None
+    """How much each row counts, if the data says. In training they are part of `weights` instead."""
+    groups: Tensor | None = None
+    """Equal for rows that must not be split, if the data has such."""
     index: int = 0
     epoch_length: int = 1
     """In batches, or 1 where the loaders have no length."""
@@ -40,7 +44,11 @@ class Step:
             inputs = layer(inputs)
         if isinstance(targets, Tensor) and targets.dtype == torch.float64 and not model.rescale.is_wide(targets):
             targets = targets.to(model.loss_dtype)
-        return Step(model, inputs, targets, batch["domains"], batch["sizes"], weights, weights, batch.get("indices"))
+        step = Step(model, inputs, targets, batch["domains"], batch["sizes"], weights, weights, batch.get("indices"))
+        if "sample_weights" in batch:
+            step.sample_weights = (batch["sample_weights"] / model.spec.get("weight_mean", 1)).to(weights)
+        step.groups = batch.get("groups")
+        return step
 
     @property
     def pieces(self) -> Sequence["Step"]:

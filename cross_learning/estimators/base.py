@@ -6,7 +6,7 @@ import itertools
 import sys
 import traceback
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
@@ -20,7 +20,7 @@ from torch import Tensor
 
 from cross_learning import fitting
 from cross_learning.core.networks.text import TextBackbone
-from cross_learning.core.predictor import Predictor
+from cross_learning.core.predictor import ENDS, Predictor
 from cross_learning.errors import require
 from cross_learning.estimators import differences, frames, parameters
 from cross_learning.estimators.quiet import EpochBar, collecting_notes, isolated
@@ -71,9 +71,10 @@ class TableEstimator(BaseEstimator, abc.ABC):
 
     Args:
         domain: The column of X that names each row's site, by name or position. With None all rows are one site.
+            A list adds further groupings, nested or crossed, such as ["school", "teacher"].
         epsilon: How far a site may depart from the centre. auto finds that out, with the preset `tables`. 0 pools
             all sites, and inf trains each alone.
-        val_fraction: Share of each site that validates. The rest trains. By default the command's.
+        val_fraction: Share of each site that only validates. By default none under auto, and otherwise a tenth.
         max_epochs: By default the command's.
         model_options: Any other --model option of the command, such as {"class_weights": "balanced"}.
         data_options: Any other --data option, such as {"ignore": ["id"], "time": "date"}.
@@ -92,7 +93,7 @@ class TableEstimator(BaseEstimator, abc.ABC):
 
     def __init__(
         self,
-        domain: str | int | None = None,
+        domain: str | int | Sequence[str | int] | None = None,
         *,
         epsilon: float | str | Mapping[str, float] = "auto",
         val_fraction: float | None = None,
@@ -120,26 +121,32 @@ class TableEstimator(BaseEstimator, abc.ABC):
     def _as_cells(self, y: np.ndarray) -> np.ndarray:
         """More targets for a fitted model, as the reader must get them."""
 
+    def _target_options(self, headings: list[str]) -> dict[str, Any]:
+        """What the reader must know of the target."""
+        return {"task": self._task}
+
     # Training
 
-    def fit(self, X: Any, y: Any) -> Self:
-        """Train and validate on all rows. `y` holds the targets, or names their column of X."""
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Train on all rows. `y` holds the targets, or names their column of X. Only the weights' ratios matter."""
         settings = parameters.settings_of(params := self.get_params(deep=False))
         options = settings["data"]["init_args"]
         frame, named = frames.as_frame(X, self.domain)
         headings = list(frame.columns)
-        domain = None if self.domain is None else frames.heading_of(self.domain, headings, "domain")
+        domain, *groups = [frames.heading_of(name, headings, "domain") for name in frames.listed(self.domain)] or [None]
         frame, y, name = frames.take_target(frame, y)
         require(len(frame) > 1, "X has 1 sample. Give more rows.")
         require(domain in (None, *frame.columns), f"`domain` and y are both {domain!r}. Name two columns.")
-        options |= {"task": self._task, "target": frames.unused_heading(name or "target", frame.columns)}
+        options |= self._target_options(headings) | {"target": frames.unused_heading(name or "target", frame.columns)}
         options["domain"] = domain or frames.unused_heading("domain", [*frame.columns, options["target"]])
         about: dict[str, Any] = {"headings": list(frame.columns), "named": named, "has_domain": domain is not None}
         frame = frame if domain else frame.assign(**{options["domain"]: frames.ONLY_DOMAIN})
+        options["domain"] = [options["domain"], *groups] if groups else options["domain"]
+        weighted = frames.with_weights(frame, sample_weight, options)
         own = settings["trainer"]
         settings["trainer"] = {name: value for name, value in own.items() if isinstance(value, int | float | str)}
         with isolated():
-            data, labels = self._read(frame, y, options)
+            data, labels = self._read(weighted, y, options)
             (module := fitting.make_model(settings)).build_for(data)
             trainer_with = functools.partial(fitting.make_trainer, _ONLY_TRAINING | own)
             trainer = fitting.fit(settings, module, data, trainer_with, [EpochBar()] * bool(self.verbose))
@@ -153,8 +160,8 @@ class TableEstimator(BaseEstimator, abc.ABC):
         _warn([*data.notes(), *(remark for remark in remarks if remark.startswith("Warning"))])
         return self
 
-    def adapt(self, X: Any, y: Any, epochs: int = 30) -> Self:
-        """Add new sites from their own rows, which all train. The known sites' predictions do not change.
+    def adapt(self, X: Any, y: Any, epochs: int = 30, sample_weight: Any = None) -> Self:
+        """Add new sites from their own rows, or under auto give known ones further rows. No other site changes.
 
         `epochs` is for a numeric `epsilon`, with which new sites take gradient steps.
         """
@@ -168,14 +175,20 @@ class TableEstimator(BaseEstimator, abc.ABC):
         options |= {name: None for name in ("split", "group", "time", "hold_out") if name in options} | {"ignore": ()}
         needed = {name_key(spec["domain_column"]), *(column["name"] for column in spec["columns"])}
         needed |= set(map(name_key, spec.get("text", ())))
+        if sample_weight is not None or name_key(options.get("weight") or "") not in map(name_key, frame):
+            options["weight"] = None
+        needed.add(name_key(options["weight"] or ""))
         frame = frame[[heading for heading in frame if name_key(heading) in needed]]
-        options["root"] = frame.assign(**{options["target"]: self._as_cells(y)})
+        weighted = frames.with_weights(frame, sample_weight, options)
+        options["root"] = weighted.assign(**{options["target"]: self._as_cells(y)})
         with isolated():
-            module, data = module_of(self._checkpoint, **self._unstored), TableDataModule(**options)
-            module.adapt(data, epochs)  # on a copy, so that an error leaves this estimator as it was
+            # Gradient steps go to a copy, so that an error leaves this estimator as it was.
+            solves = self.module_.method.has_site_layer
+            module = self.module_ if solves else module_of(self._checkpoint, **self._unstored)
+            module.adapt(data := TableDataModule(**options), epochs)
             checkpoint = with_weights_of(module, self._checkpoint)
             checkpoint[KEY][ESTIMATOR] = self._about | {"notes": [*self.notes_, *_notes_on(data)]}
-        self._take(checkpoint, self._unstored)
+        self._take(checkpoint, self._unstored, module if solves else None)
         self._measure(frame, data)
         _warn(data.notes())
         return self
@@ -188,14 +201,17 @@ class TableEstimator(BaseEstimator, abc.ABC):
             options["embeddings"] = functools.partial(cached_embeddings, embedder=embedder, cache=data.cache_dir)
         if self.module_.has_centre:
             found = differences.measure(self.module_, self._chunks(frame, **options)[0])
-            self._about["differences"] = self._about["differences"] | found
+            earlier = self._about["differences"]
+            for name in found.keys() & earlier.keys():
+                found[name][0] += earlier[name][0]  # its rows
+            self._about["differences"] = earlier | found
 
     # The fitted state
 
-    def _take(self, checkpoint: dict[str, Any], unstored: dict[str, Any]) -> None:
+    def _take(self, checkpoint: dict[str, Any], unstored: dict[str, Any], module: Any = None) -> None:
         """Become the estimator that a checkpoint holds. `unstored` has the module's options that it could not."""
         with isolated():
-            self.module_ = module_of(checkpoint, **unstored)
+            self.module_ = module or module_of(checkpoint, **unstored)
         self._checkpoint, self._unstored = checkpoint, unstored
         self.domains_, self.notes_ = np.array(self.module_.spec.domains, dtype=object), self._about["notes"]
         self.__dict__.pop("feature_names_in_", None)
@@ -217,7 +233,7 @@ class TableEstimator(BaseEstimator, abc.ABC):
             self._take(self._checkpoint, self._unstored)
 
     def save(self, path: str | Path) -> None:
-        """Write an ordinary checkpoint, for `cross_learning.load` and for the command. It holds no row and no path."""
+        """Write an ordinary checkpoint, for `cross_learning.load` and for the command. It holds no path."""
         check_is_fitted(self)
         write_checkpoint(without_paths(self._checkpoint), Path(path).expanduser())
         if lost := self._about.get("unstored"):
@@ -276,7 +292,7 @@ class TableEstimator(BaseEstimator, abc.ABC):
                 unknown += [name for name in names or () if places[name] < 0]
         return chunks, unknown, [note.args[0] if note.msg == "%s" else note.getMessage() for note in notes]  # type: ignore[index, misc]
 
-    def _columns(self, X: Any) -> dict[str, np.ndarray]:
+    def _columns(self, X: Any, quantiles: Mapping[str, float] = ENDS) -> dict[str, np.ndarray]:
         """The columns that the command's `predict` would write."""
         chunks, unknown, notes = self._chunks(self._table(X), warn=True)
         if unknown:
@@ -288,7 +304,7 @@ class TableEstimator(BaseEstimator, abc.ABC):
             )
             notes.append(f"{rows}, which the central network serves. {remedy}, or add them with adapt.")
         _warn(notes)
-        parts = list(itertools.starmap(Predictor(self.module_), chunks))
+        parts = list(itertools.starmap(Predictor(self.module_, quantiles), chunks))
         return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
     # How the sites differ
@@ -302,7 +318,8 @@ class TableEstimator(BaseEstimator, abc.ABC):
             X: The rows to compare on. By default those given to `fit` and `adapt`.
 
         Returns:
-            A row for each site, with `rows`; `shift`, the mean difference; `spread`, its standard deviation;
+            A row for each site, with `rows`; `shift`, the mean difference; under auto `shift_lower` and
+            `shift_upper`, the ends of its 90% interval; `spread`, the difference's standard deviation;
             `distance`, its root mean square; `feature`, the input that the difference follows most closely; and
             `slope`, how much it grows with a standard deviation of that input, or with that category.
         """

@@ -33,8 +33,8 @@ class CrossLearningClassifier(ClassifierMixin, TableEstimator):
         data.adopt({**data.spec, "classes": [own[place] for place in np.argsort(places)]})  # the order of `classes_`
         return data, lambda spec: labels.to_stored(classes[[places[own.index(name)] for name in spec["classes"]]])
 
-    def _take(self, checkpoint: dict[str, Any], unstored: dict[str, Any]) -> None:
-        super()._take(checkpoint, unstored)
+    def _take(self, checkpoint: dict[str, Any], unstored: dict[str, Any], module: Any = None) -> None:
+        super()._take(checkpoint, unstored, module)
         self._labels = labels.from_stored(self._about["labels"], self.module_.spec.classes)  # in the model's order
         self.classes_ = np.sort(self._labels)
 

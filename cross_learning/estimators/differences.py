@@ -7,8 +7,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from torch import Tensor
+from scipy.special import expit, logit
+from torch import Tensor, nn
 
+from cross_learning.core.methods.auto.networks import Sites
 from cross_learning.core.model import DomainNetworks
 from cross_learning.core.networks.building import map_inputs
 from cross_learning.core.predictor import Predictor
@@ -17,13 +19,16 @@ from datamodules.tables.columns import completed
 _MOST_ROWS = 200_000  # beyond these, a site's figures are taken from its share of them
 _LEAST_ROWS = 20
 _DAMPING_ROWS = 2  # keeps an input that hardly varies within a site from explaining its difference
-_COLUMNS = ["rows", "class", "shift", "spread", "distance", "feature", "slope"]
+_COLUMNS = ["rows", "class", "shift", "spread", "distance", "feature", "slope", "shift_lower", "shift_upper"]
+_Z = 1.645
 
 
-def _input_names(spec: Mapping[str, Any]) -> list[str]:
-    names = []
+def _input_names(spec: Mapping[str, Any]) -> list[str | None]:
+    names: list[str | None] = []
     for column in completed(spec["columns"]):
-        if column["kind"] == "category":
+        if column.get("role") == "group":
+            names.append(None)  # its code is no amount
+        elif column["kind"] == "category":
             names += [f"{column['heading']} = {category or '(missing)'}" for category in column["categories"]]
         else:
             names += [column["heading"]] * len(column.get("parts", [None]))
@@ -36,13 +41,31 @@ def _sample(domains: Tensor, counts: Tensor) -> Tensor:
     return torch.rand(len(domains), generator=torch.Generator().manual_seed(0)) < share
 
 
+def _values(model: DomainNetworks, predictions: Tensor) -> np.ndarray:
+    """Decoded values, probabilities or, of a target that decodes to nothing else, labels."""
+    columns = Predictor(model).target.decode(predictions.cpu().double())
+    names = [f"probability/{name}" for name in model.spec.classes if f"probability/{name}" in columns]
+    return np.column_stack([columns[name] for name in names or list(columns)[:1]])
+
+
 def _gaps(model: DomainNetworks, inputs: Any, domains: Tensor) -> Tensor:
-    """The site's values or probabilities minus the centre's."""
-    own, central = (Predictor(model)(inputs, places) for places in (domains, torch.full_like(domains, -1)))
-    names = [f"probability/{name}" for name in model.spec.classes or () if f"probability/{name}" in own] or [*own][:1]
-    if isinstance(own[names[0]][0], str):  # a target that decodes to nothing but its label
-        return torch.tensor(np.not_equal(own[names[0]], central[names[0]])).float()[:, None]
-    return torch.from_numpy(np.column_stack([np.subtract(own[name], central[name]) for name in names])).float()
+    """(rows, values, 1 or 3): the site's minus the centre's, and under auto the same at both ends of its interval."""
+    inputs, domains = map_inputs(lambda x: x.to(model.separated.device), inputs), domains.to(model.separated.device)
+    if not isinstance(sites := model.tasks, Sites):
+        site, centre = (_values(model, model.predict_rows(inputs, t)) for t in (domains, torch.full_like(domains, -1)))
+        return torch.from_numpy(site != centre if site.dtype.kind == "U" else site - centre).float()[..., None]
+    own, central = sites.with_central(nn.Sequential(*model.preprocessing())(model.as_inputs(inputs)), domains)
+    site, centre = (
+        _values(model, model.rescale(outputs)) for outputs in (model.target.restrict(own, domains), central)
+    )
+    widths = [z * sites.layer.variances[domains + 1, :, 1].sqrt() for z in (-_Z, _Z)]
+    if site.dtype.kind == "U":
+        return torch.from_numpy(site != centre).float()[..., None]
+    if model.spec.classes:
+        ends = [expit(logit(site) + width.cpu().numpy()) for width in widths]
+    else:
+        ends = [_values(model, model.rescale(own * w.exp() if model.spec.counted else own + w)) for w in widths]
+    return torch.from_numpy(np.stack([site, np.minimum(*ends), np.maximum(*ends)], 2) - centre[..., None]).float()
 
 
 @torch.no_grad()
@@ -63,26 +86,30 @@ def measure(model: DomainNetworks, chunks: Iterable[tuple[Any, Tensor]]) -> dict
     def mean(values: Tensor) -> Tensor:
         return values.new_zeros(count, values.shape[1]).index_add_(0, domains, values) / sizes
 
-    classes = torch.ones(count, dtype=torch.int64) if gaps.shape[1] == 2 else mean(gaps).abs().argmax(1)
-    gaps = gaps.gather(1, classes[domains, None])
-    shift = mean(gaps)
-    gaps = gaps - shift[domains]
+    classes = torch.ones(count, dtype=torch.int64) if gaps.shape[1] == 2 else mean(gaps[..., 0]).abs().argmax(1)
+    gaps = gaps[torch.arange(len(gaps)), classes[domains]]
+    shift, ends = mean(gaps).tensor_split([1], 1)
+    gaps = gaps[:, :1] - shift[domains]
     spread = mean(gaps.square()).sqrt()
-    inputs = (inputs - torch.tensor(spec.input_mean)) / torch.tensor(spec.input_std)
+    inputs = (inputs - torch.tensor(spec["input_mean"])) / torch.tensor(spec["input_std"])
+    names = _input_names(spec)
+    inputs *= torch.tensor([name is not None for name in names])
     inputs = inputs if inputs.shape[1] else torch.zeros_like(gaps)  # with text alone, no input explains anything
     inputs -= mean(inputs)[domains]
     covariances, variances = mean(inputs * gaps), mean(inputs.square())
     best = (covariances.square() / (variances + _DAMPING_ROWS / sizes)).argmax(1, keepdim=True)
     slopes = covariances.gather(1, best) / variances.gather(1, best).clamp_min(1e-12)
-    names = _input_names(spec)
     features = [names[i] if slope else None for i, slope in zip(best.flatten().tolist(), slopes, strict=True)]
     numbers = torch.cat([shift, spread, shift.hypot(spread)], 1).T.tolist()
-    table = zip(rows.tolist(), classes.tolist(), *numbers, features, slopes.flatten().tolist(), strict=True)
-    return {name: list(row) for name, row in zip(spec.domains, table, strict=True) if row[0]}
+    table = zip(
+        rows.tolist(), classes.tolist(), *numbers, features, slopes.flatten().tolist(), *ends.T.tolist(), strict=True
+    )
+    return {name: list(row) for name, row in zip(spec["domains"], table, strict=True) if row[0]}
 
 
 def as_frame(found: Mapping[str, list[Any]], domain: str, labels: np.ndarray | None) -> pd.DataFrame:
     """What `measure` found, the largest distance first."""
-    frame = pd.DataFrame(list(found.values()), pd.Index(list(found), name=domain), _COLUMNS)
+    rows = list(found.values())
+    frame = pd.DataFrame(rows, pd.Index(list(found), name=domain), _COLUMNS[: len(rows[0])])
     frame = frame.drop(columns="class") if labels is None else frame.assign(**{"class": labels[frame["class"]]})
     return frame.sort_values("distance", ascending=False, kind="stable")

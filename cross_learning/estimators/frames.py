@@ -17,18 +17,25 @@ ONLY_DOMAIN = "all"
 """The one domain of an estimator without a `domain`."""
 
 
-def as_frame(X: Any, domain: object = None) -> tuple[pd.DataFrame, bool]:
+def listed(domain: Any) -> list[Any]:
+    """The columns under `domain`: the site's, and then those of any further groupings."""
+    return [] if domain is None else list(domain) if isinstance(domain, list | tuple) else [domain]
+
+
+def as_frame(X: Any, domains: object = None) -> tuple[pd.DataFrame, bool]:
     """X with text for headings, and whether those are its own. Columns without names become x0, x1 and so on.
 
     A level of the index that is named like the `domain` becomes a column.
     """
+    places = [int(domain) for domain in listed(domains) if isinstance(domain, numbers.Integral)]
     if isinstance(X := as_pandas(X), pd.DataFrame):
         require(X.size, f"X has the shape {X.shape}. Give at least one row and one column.")
-        if isinstance(domain, str) and domain in X.index.names and domain not in X.columns:
-            X = X.reset_index(domain)
+        for domain in listed(domains):
+            if isinstance(domain, str) and domain in X.index.names and domain not in X.columns:
+                X = X.reset_index(domain)
         named = set(X.columns) != set(range(X.shape[1]))
         frame = X if named else X.sort_index(axis=1)
-        if isinstance(domain, numbers.Integral) and 0 <= int(domain) < X.shape[1]:
+        for domain in (place for place in places if 0 <= place < X.shape[1]):
             require(
                 domain not in frame.columns or list(frame.columns).index(domain) == domain,
                 f"`domain` is {domain}, which is one column's number and another's position. Give the columns names.",
@@ -37,8 +44,8 @@ def as_frame(X: Any, domain: object = None) -> tuple[pd.DataFrame, bool]:
         if isinstance(X, list) and np.asarray(X).dtype.kind in "Uf":  # which may turn its ids into text or floats
             X = np.array(X, dtype=object)
         frame, named = pd.DataFrame(check_array(X, dtype=None, ensure_all_finite=False, input_name="X")), False
-        if isinstance(domain, numbers.Integral) and -frame.shape[1] <= int(domain) < frame.shape[1]:
-            frame.isetitem(int(domain), frame.iloc[:, int(domain)].convert_dtypes())  # site 1, not 1.0
+        for domain in (place for place in places if -frame.shape[1] <= place < frame.shape[1]):
+            frame.isetitem(domain, frame.iloc[:, domain].convert_dtypes())  # site 1, not 1.0
     headings = [str(name) if named else f"x{i}" for i, name in enumerate(frame.columns)]
     return frame.set_axis(headings, axis=1), named
 
@@ -59,6 +66,17 @@ def unused_heading(wanted: str, headings: Iterable[str]) -> str:
     """A heading for a column of our own."""
     taken = set(map(name_key, headings))
     return next(name for i in range(len(taken) + 1) if name_key(name := f"{wanted}{i or ''}") not in taken)
+
+
+def with_weights(frame: pd.DataFrame, weights: Any, options: dict[str, Any]) -> pd.DataFrame:
+    """The frame with a column of any weights, which the reader's `options` then name."""
+    if weights is None:
+        return frame
+    require(not options.get("weight"), "Both `sample_weight` and the option `weight` are given. Keep one.")
+    values = check_array(weights, ensure_2d=False, dtype=np.float64, input_name="sample_weight")
+    require(values.shape == (len(frame),), f"`sample_weight` has the shape {values.shape}. Give a weight for each row.")
+    options["weight"] = unused_heading("sample_weight", [*frame.columns, options["target"]])
+    return frame.assign(**{options["weight"]: values})
 
 
 def take_target(frame: pd.DataFrame, y: Any) -> tuple[pd.DataFrame, np.ndarray, str | None]:

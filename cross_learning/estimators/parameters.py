@@ -9,6 +9,7 @@ from lightning.pytorch import Trainer
 from sklearn.utils import check_random_state
 
 from cross_learning.core.factories import UNSTORED, arguments_of, import_path, to_builtins
+from cross_learning.core.methods import AUTO
 from cross_learning.errors import require
 from cross_learning.fitting import TRAINER_DEFAULTS, Settings
 from cross_learning.settings import class_of, is_auto, resolve_settings, stored_settings
@@ -16,7 +17,11 @@ from cross_learning.training import CrossLearning, FunctionalCrossLearning
 from cross_learning.training.checkpoints import KEY
 from datamodules import TableDataModule
 
-_OWN = {"model": ["epsilon"], "data": ["val_fraction", "root", "domain", "target", "task"], "trainer": ["max_epochs"]}
+_OWN = {
+    "model": ["epsilon"],
+    "data": ["val_fraction", "root", "domain", "target", "task", "exposure"],
+    "trainer": ["max_epochs"],
+}
 """The options that are parameters, which come first, or follow from the call of `fit`."""
 _OF_A_FILE = ("test_fraction", "decimal", "encoding", "reader", "cache_dir")
 
@@ -81,13 +86,15 @@ def params_of(checkpoint: dict[str, Any]) -> Settings:
         own = {name: model.pop(name) for name in arguments_of(method) if name in model and name != "epsilon"}
         model["method"] = {"class_path": import_path(method), "init_args": own}
     trainer = {name: value for name, value in _changed(Trainer, stored["trainer"]).items() if np.isscalar(value)}
-    others = {}
+    others: Settings = {}
     for section, options in zip(_OWN, (model, data, trainer), strict=True):
         left_out = {*_OWN[section], *_OF_A_FILE, *TRAINER_DEFAULTS}
         others[f"{section}_options"] = {name: value for name, value in options.items() if name not in left_out} or None
+    if checkpoint[KEY]["spec"].get("counted"):
+        others |= {"family": "counts", "exposure": data.get("exposure")}
     return {
-        "domain": checkpoint[KEY]["spec"]["domain_column"],
-        "epsilon": "auto" if given.get("epsilon") is None else given["epsilon"],
+        "domain": stored["data"]["init_args"]["domain"],
+        "epsilon": "auto" if given.get("epsilon") in (None, *AUTO) else given["epsilon"],
         "val_fraction": stored["data"]["init_args"]["val_fraction"],
         "max_epochs": stored["trainer"].get("max_epochs"),
         "random_state": int(stored.get("seed_everything") or 0),

@@ -19,7 +19,10 @@ def _shortened(name: str) -> str:
 def _draw_named(panel: Axes, sites: pd.DataFrame, with_class: bool) -> None:
     sites = sites.sort_values("shift")
     places = range(len(sites))
-    panel.errorbar(sites["shift"], places, xerr=sites["spread"], fmt="o", color=_COLOUR, elinewidth=1)
+    lengths = sites["spread"]
+    if "shift_lower" in sites:
+        lengths = [(sites[end] - sites["shift"]).abs() for end in ("shift_lower", "shift_upper")]
+    panel.errorbar(sites["shift"], places, xerr=lengths, fmt="o", color=_COLOUR, elinewidth=1)
     notes = [f"{rows} row{'s' * (rows != 1)}" for rows in sites["rows"]]
     if with_class:
         notes = [f"{_shortened(str(label))}; {note}" for label, note in zip(sites["class"], notes, strict=True)]
@@ -59,8 +62,9 @@ def plot(sites: pd.DataFrame, target: str) -> Figure:
             if len(classes) == 1
             else "Probability of the class that shifts most"
         )
+    line = "its 90% interval" if "shift_lower" in sites else "one standard deviation"
     figure.supxlabel(
-        f"{what}: site minus centre\nA dot is the mean over the site's rows, and a line one standard deviation.",
+        f"{what}: site minus centre\nA dot is the mean over the site's rows, and a line {line}.",
         fontsize="medium",
     )
     return figure

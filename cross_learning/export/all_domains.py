@@ -29,7 +29,7 @@ class Served(nn.Module):
     def __init__(self, model: DomainNetworks) -> None:
         super().__init__()
         self.network, self.predictor, self.decodes = AllDomains(model), Predictor(model), False
-        self.names = ["outputs", *ENDS * (model.intervals is not None)]
+        self.names = ["outputs", *(ENDS if self.predictor.bounds else ())]
 
     def decode(self, *examples: Any) -> None:
         """Give the columns, if the target's `decode` can be traced. Those of a user's own follow its outputs."""
@@ -44,11 +44,11 @@ class Served(nn.Module):
         domains = torch.where((domains >= 0) & (domains < self.network.count), domains, -1)
         outputs, bounds = self.network(inputs, domains), self.predictor.bounds
         if not self.decodes:
-            return outputs if bounds is None else (outputs, *bounds(outputs, domains))
+            return outputs if bounds is None else (outputs, *bounds(outputs, domains, inputs))
         # In a trace, a column stays a tensor where `decode` would make it a list, and a list of constants is empty.
         with mock.patch.multiple(type(outputs), tolist=lambda column: column, __len__=lambda _: 0):
             nameless = _NAMELESS.get(type(self.predictor.target).decode)
-            columns = nameless(outputs) if nameless else self.predictor.decode(outputs, domains)
+            columns = nameless(outputs) if nameless else self.predictor.decode(outputs, domains, inputs)
         columns = {"outputs": outputs} | {name: own for name, own in columns.items() if isinstance(own, Tensor)}
         return tuple(columns[name] for name in self.names) or columns
 

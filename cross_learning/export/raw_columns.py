@@ -51,6 +51,8 @@ def places_of(graph: Graph, tables: Mapping[str, Mapping[str, int]], merge: bool
 
 
 def _number(graph: Graph, values: str, column: Column) -> str:
+    if column.get("role") == "exposure":  # one that is missing or not above zero leaves the row without a prediction
+        return graph("Unsqueeze", graph("Sub", graph("Log", values), float(column.get("offset", 0))), [1])
     missing = graph("IsNaN", values)
     for marker in column["missing_numbers"]:
         missing = graph("Or", missing, graph("Equal", values, float(marker)))
@@ -88,7 +90,9 @@ def encode(graph: Graph, spec: Mapping[str, Any]) -> tuple[str, str]:
     places = places_of(graph, tables | {domain: Places(spec)}, merges_spellings(spec))
     parts = []
     for column in columns:
-        if (name := column["heading"]) in tables:
+        if column.get("role") == "group":
+            parts.append(graph("Unsqueeze", graph("Add", places[column["heading"]], 1), [1]))
+        elif (name := column["heading"]) in tables:
             parts.append(graph("Equal", graph("Unsqueeze", places[name], [1]), np.arange(len(column["categories"]))))
         else:
             parts += _date(graph, name, column) if column["kind"] == "date" else [_number(graph, name, column)]

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from cross_learning.core.factories import arguments_of, resolve
+from cross_learning.core.methods import AUTO
 from cross_learning.core.methods import METHODS as BUILT_IN
 from cross_learning.core.methods.base import Method
 from cross_learning.errors import require
@@ -27,7 +28,8 @@ def models_of(configured: Section, asked: Sequence[str], method_options: Mapping
     own_name = {path: name for name, path in METHODS.items()}.get(own_name, own_name)
     names = [name for name in METHODS if name in (*EXTREMES, *asked)] + list(asked)
     names += [] if own_name in METHODS else [own_name]
-    if options.get("epsilon") == "auto":  # which runs as a method of its own, while functional is swept as ever
+    auto = options.get("epsilon") if options.get("epsilon") in AUTO else None
+    if auto:  # which runs as a method of its own, while functional is swept as ever
         names, configured = [*names, "auto"], configured | {"init_args": options | {"epsilon": 1.0}}
     shared = {key: value for key, value in options.items() if key in arguments_of(DomainModule)}
     models = {}
@@ -39,14 +41,15 @@ def models_of(configured: Section, asked: Sequence[str], method_options: Mapping
             f"Unknown method {name!r}. Use some of {', '.join(BUILT_IN)} or an import path, or define it in "
             "method_options.",
         )
-        models[name] = _with_options(name, configured if base == own_name else _section(base, shared), given)
+        section = configured if base == own_name else _section(auto if auto and base == "auto" else base, shared)
+        models[name] = _with_options(name, section, given)
     return {name: models[name] for name in dict.fromkeys(names)}
 
 
 def _section(name: str, shared: Section) -> Section:
     """The model for a built-in method's name, or for the import path of a Method or of a module."""
-    if name == "auto":
-        return {"class_path": METHODS["functional"], "init_args": shared | {"epsilon": "auto"}}
+    if name in AUTO:
+        return {"class_path": METHODS["functional"], "init_args": shared | {"epsilon": name}}
     kind: Any = resolve(METHODS.get(name, name), "method", {})
     valid = isinstance(kind, type) and issubclass(kind, Method | DomainModule)
     require(valid, f"{name} is not a method. Name a subclass of Method.")
@@ -72,6 +75,6 @@ def _with_options(name: str, section: Section, given: Section) -> Section:
 def takes_epsilon(section: Section) -> bool:
     """Whether a model is swept over epsilon."""
     method = section["init_args"].get("method")
-    if "auto" in (method, section["init_args"].get("epsilon")):
+    if method in AUTO or section["init_args"].get("epsilon") in AUTO:
         return False
     return "epsilon" in arguments_of(resolve(method or section["class_path"], "method", BUILT_IN))

@@ -121,7 +121,8 @@ class Runner:
         checkpoint, is_fold = self._store.checkpoint(candidate, trial), isinstance(trial, Fold)
         offset = trial.index if isinstance(trial, Fold) else trial if isinstance(trial, int) else 0
         section = self._store.plan.model(candidate)
-        data = self.data_for(trial, validate=is_fold and instantiate(section).method.selects_epoch)
+        method = instantiate(section).method if is_fold else None
+        data = self.data_for(trial, validate=bool(method and method.selects_epoch and not method.has_site_layer))
         callbacks = [RunCheckpoints(run_dir=folder, every_epoch=False), *filter(None, [warm_start])]
         if warm_start is not None:
             warm_start.hand_over(section, checkpoint)

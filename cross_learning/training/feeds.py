@@ -101,6 +101,8 @@ class Feed:
             if not len(self._counts):
                 self._counts = model.tensor(model.spec.counts)
             step.counts = step.weights * self._counts[step.domains]
+            if step.sample_weights is not None:
+                step.weights, step.sample_weights = step.weights * step.sample_weights, None
         return step
 
     def predict(self, model: DomainNetworks, batch: Any, loader: int) -> Any:

@@ -16,6 +16,7 @@ from cross_learning.core.factories import UNSTORED, import_path, to_builtins
 from cross_learning.core.intervals import Intervals
 from cross_learning.core.methods.base import Method
 from cross_learning.core.model import DomainNetworks
+from cross_learning.core.sites.layer import Fitted
 from cross_learning.core.spec import DataSpec
 from cross_learning.core.targets import make_target
 from cross_learning.core.torch_metrics import choose_metrics
@@ -93,6 +94,10 @@ class TrainableModel(DomainNetworks, StoredModule):
         require(
             options["weighting"] != "sample" or not spec.get("unsized"),
             "With this `weighting` or method, each domain's size must be known. Give the Datasets a __len__.",
+        )
+        require(
+            method.has_site_layer or not (spec.counted or "group" in (c.get("role") for c in spec.get("columns", ()))),
+            "Counts and further groupings need `epsilon` auto. Give that, or else `task` regression and one `domain`.",
         )
         self.target = make_target(spec, options["target"], options["loss"], to_builtins(options["class_weights"]))
         self.chosen_metrics, self.metric = choose_metrics(options["metric"], spec, self.target)
@@ -192,6 +197,9 @@ class TrainableModel(DomainNetworks, StoredModule):
         if self.spec != stored["spec"]:
             self.make_networks(stored["spec"], download=False)
         self.to(state["normalize.scale"].dtype)
+        for name, module in self.named_modules():
+            if isinstance(module, Fitted):
+                module.take_shapes(state, f"{name}.")
         self.method.finished, own = stored.get("finished", False), self.state_dict()
         if self.method.finished:  # so the checkpoint lacks the method's own weights
             state.update({key: own[key] for key in own if key.startswith(METHOD_WEIGHTS) and key not in state})

@@ -3,7 +3,7 @@
 from typing import Any, Literal
 
 from cross_learning.core.factories import Factory, build
-from cross_learning.core.methods import METHODS, Auto, FineTuned, Functional, Parametric, Pooled, Separate, Trunk
+from cross_learning.core.methods import AUTO, METHODS, FineTuned, Functional, Parametric, Pooled, Separate, Trunk
 from cross_learning.core.methods.base import Method
 from cross_learning.core.methods.constrained import Epsilon
 from cross_learning.errors import require
@@ -29,7 +29,7 @@ class FunctionalCrossLearning(DomainModule):
 
     Args:
         epsilon: Bound on each domain's mean distance: one value, or one per domain. 0 is consensus, inf is agnostic.
-            auto trains several values side by side with adapters, and mixes them on validation.
+            auto lets the data set it, for tables and other vectors. (auto_0.1 is what release 0.1.0 stored as auto.)
         distance: logits, kl, l1, l2 or l2_squared for classes; squared or absolute between raw outputs; or the import
             path of a function. By default logits for classes, and otherwise squared.
         dual_lr: Step size of the multipliers. By default it adapts to each multiplier and to epsilon, and after a
@@ -42,7 +42,7 @@ class FunctionalCrossLearning(DomainModule):
 
     def __init__(
         self,
-        epsilon: Epsilon | Literal["auto"] = 0.3,
+        epsilon: Epsilon | Literal["auto", "auto_0.1"] = 0.3,
         distance: Factory | None = None,
         dual_lr: float | None = None,
         constraint_evaluation: Literal["running", "exact"] = "running",
@@ -52,13 +52,13 @@ class FunctionalCrossLearning(DomainModule):
     ) -> None:
         super().__init__(**kwargs)
         own = (distance, dual_lr, constraint_evaluation, supervise_central, warm_start)
-        if isinstance(epsilon, str) and epsilon == "auto":
+        if isinstance(epsilon, str) and epsilon in AUTO:
             require(
                 own == (None, None, "running", True, 0.5),
                 "`epsilon` auto sets the distance, the dual step and the start itself. Leave their options out, or "
                 "give a number.",
             )
-            self.method = Auto()
+            self.method = METHODS[epsilon]()
         else:
             self.method = Functional(epsilon, *own)
 

@@ -1,12 +1,16 @@
 """Domains that a model was not trained on: add them, fit them, and score those that a run held out."""
 
 import copy
+import warnings
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 from lightning.pytorch import Trainer
 
+from cross_learning.core.methods.auto.networks import Sites
+from cross_learning.core.spec import DataSpec
+from cross_learning.core.targets import Target
 from cross_learning.errors import UsageError, require
 from cross_learning.training.collapse import CollapseWatch
 from cross_learning.training.evaluation import Scoreboard, epoch_over
@@ -15,6 +19,7 @@ from cross_learning.training.fingerprints import refuse_seen
 from cross_learning.training.launchers import outside_srun
 from cross_learning.training.loaders import spec_with_domains
 from cross_learning.training.model import TrainableModel
+from cross_learning.training.transfer import merged_spec
 
 HELD_OUT = "held_out"
 _NOTHING_BUT_TRAINING = ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary")
@@ -30,7 +35,14 @@ def _spec_for(model: TrainableModel, data: Managed | Mapping[str, Any]) -> Mappi
 def add_domains(model: TrainableModel, data: Managed | Mapping[str, Any]) -> list[str]:
     """Add the domains that only the data has, each equal to the central network, and return their names."""
     spec, known = _spec_for(model, data), set(model.spec.domains)
-    if new := [name for name in spec["domains"] if name not in known]:
+    new = [name for name in spec["domains"] if name not in known]
+    if new and isinstance(model.tasks, Sites) and type(model.target).restrict is Target.restrict:  # nothing to rebuild
+        places, model.spec = (
+            {name: t for t, name in enumerate(model.spec.domains)},
+            DataSpec.of(merged_spec(model.spec, spec)),
+        )
+        model.tasks.reorder([places.get(name, -1) for name in model.spec.domains])
+    elif new:
         dtype, earlier = model.normalize.scale.dtype, copy.deepcopy(model)
         per_domain = isinstance(model.hparams.get("epsilon"), list | dict)
         bounds = dict(zip(model.spec.domains, model.epsilon.tolist(), strict=True)) if per_domain else None
@@ -49,21 +61,29 @@ def adapt(model: TrainableModel, data: Any, epochs: int) -> list[str]:
         data.use_all_for("train")
     counts, spec = dict(zip(model.spec.domains, model.spec.counts, strict=True)), _spec_for(model, data)
     given = dict(zip(spec["domains"], spec["counts"], strict=True))
-    if known := [name for name in counts if given.get(name)]:
+    updates = feed is not None and model.method.has_site_layer
+    if (known := [name for name in counts if given.get(name)]) and not updates:
         raise UsageError(
-            f"The model already has the domain {known[0]!r}, and adapt only adds new ones. Remove the samples of known "
-            "domains, or train on all their samples, old and new, with `start_from`."
+            f"The model already has the domain {known[0]!r}, and only `epsilon` auto lets a known one take new rows. "
+            "Remove its samples, or train on all of them, old and new, with `start_from`."
         )
+    if known:
+        cast(Sites, model.tasks).layer.check_has_sums()
+        if 2 * (again := int(torch.isin(ids := data.sample_ids("train"), model.seen.trained_on).sum())) > len(ids):
+            warnings.warn(
+                f"{again} rows equal ones that the model has learnt from, and count again. Give only new rows.",
+                stacklevel=3,
+            )
     run = (model.seen.split, model.position, model.history, model.collapse, model.method.finished, model.intervals)
-    new, model.method.finished = add_domains(model, data), model.tasks is None
+    new, model.method.finished = add_domains(model, data), model.tasks is None or updates
     if feed:
         feed.attach(model, model.device)
-        model.method.begin(epoch_over(model, feed))
+        (model.method.update if updates else model.method.begin)(epoch_over(model, feed))
         model.seen.trained_on = torch.cat([model.seen.trained_on, data.sample_ids("train")]).unique()
     if not model.method.finished:
         _train(model, data, epochs)
     model.seen.split, model.position, model.history, model.collapse, model.method.finished, model.intervals = run
-    model.spec.counts = [counts[name] if name in counts else given[name] for name in model.spec.domains]
+    model.spec.counts = [counts.get(name, 0) + given.get(name, 0) for name in model.spec.domains]
     return new
 
 

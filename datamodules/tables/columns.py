@@ -7,6 +7,7 @@ in the checkpoint and says all that is needed to encode raw cells. Every entry h
     heading     the heading as it was typed
     kind        "number", "category" or "date"
     missing     the texts that mean a missing cell, in lower case
+    role        only for the time; for an exposure, whose number is its logarithm; and for a further group
 
 A number gives one input, the number itself less any `offset`:
 
@@ -21,6 +22,8 @@ A category gives one input for each of `categories`: 1 for the cell's own, and a
     categories  folded names; "" stands for a missing cell, and is there only if training had one
     spellings   {text as typed in training: its category}, for readers that cannot fold text
     rare        how many categories were left out, if there were too many
+
+A group gives one input in their place, however many categories it has: the category's number from 1, or else 0.
 
 A date is read as days since 1970-01-01 (UTC, with the time of day as a fraction), and gives one input for each part:
 
@@ -74,6 +77,7 @@ def fit_encoding(features: Features, rows: np.ndarray, rules: Rules, clip_wild: 
         markers = sorted(rules.markers("category" if feature.kind == "category" else "number"))
         column: dict[str, Any] = {"name": name, "heading": feature.heading, "kind": feature.kind, "missing": markers}
         values = feature.values[rows]
+        column |= {"role": feature.role} if feature.role else {}
         if feature.kind == "category":
             column |= _fit_categories(feature, values)
             column["missing"] = sorted(set(markers) - {key.casefold() for key in feature.keys if key})
@@ -82,7 +86,7 @@ def fit_encoding(features: Features, rows: np.ndarray, rules: Rules, clip_wild: 
             parts = [part | _scaling(dates.part_of(days, part), rules.reader) for part in dates.parts_for(days)]
             column |= {"parts": parts} | feature.settings
         else:
-            column |= _fit_number(values[~np.isnan(values)], clip_wild, rules.reader)
+            column |= _fit_number(values[~np.isnan(values)], clip_wild and feature.role != "exposure", rules.reader)
             column |= {"missing_numbers": rules.missing_numbers}
         encoding.append(column)
     return encoding
@@ -108,7 +112,9 @@ def _fit_number(values: np.ndarray, clip_wild: bool, reader: Reader) -> dict[str
 def _fit_categories(feature: Feature, codes: np.ndarray) -> dict[str, Any]:
     counts = np.bincount(codes)
     kept, rare = np.flatnonzero(counts), {}
-    if len(kept) > MAX_CATEGORIES:
+    if feature.role == "group":
+        kept = kept[[feature.keys[i] != "" for i in kept]]
+    elif len(kept) > MAX_CATEGORIES:
         rare = {"rare": len(kept) - KEPT_CATEGORIES}
         kept = np.sort(np.argsort(-counts, kind="stable")[:KEPT_CATEGORIES])
     categories = [feature.keys[i] for i in kept]
@@ -120,7 +126,7 @@ def _fit_categories(feature: Feature, codes: np.ndarray) -> dict[str, Any]:
 def inputs_of(column: dict[str, Any]) -> list[dict[str, Any]]:
     """The mean and std of each input that a column gives."""
     if "categories" in column:
-        return [{"mean": 0.0, "std": 1.0}] * len(column["categories"])
+        return [{"mean": 0.0, "std": 1.0}] * (1 if column.get("role") == "group" else len(column["categories"]))
     return column.get("parts", [column])
 
 
@@ -152,7 +158,10 @@ def encode_in_chunks(features: Features, encoding: Encoding, count: int, size: i
             cells = features[column["name"]].values[first : first + size]
             if "categories" in column:
                 own = places[column["name"]][cells]
-                inputs[own >= 0, start + own[own >= 0]] = 1
+                if column.get("role") == "group":
+                    inputs[:, start] = own + 1
+                else:
+                    inputs[own >= 0, start + own[own >= 0]] = 1
                 continue
             for i, (values, scaling) in enumerate(zip(_numbers(cells, column), inputs_of(column), strict=True)):
                 inputs[:, start + i] = np.where(np.isnan(values), scaling["mean"], values - scaling.get("offset", 0))
@@ -174,7 +183,7 @@ def levels(features: Features, encoding: Encoding, rows: np.ndarray) -> list[int
     rows = np.sort(rows)
     for column in encoding:
         if "categories" in column:
-            found += [2] * len(column["categories"])
+            found += [2] * len(inputs_of(column))
         else:
             found += map(_count_levels, _numbers(features[column["name"]].values[rows], column))
     return found

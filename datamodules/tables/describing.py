@@ -44,6 +44,8 @@ def notes_on_wild_cells(places: Table, features: Features, encoding: Encoding) -
 def notes_on_unseen(features: Features, encoding: Encoding) -> Iterator[str]:
     """A note on each column with categories that a model has no input for."""
     for column in encoding:
+        if column.get("role") == "group":  # whose new levels are expected, and are served as typical ones
+            continue
         if new := sorted(set(features[column["name"]].keys) - set(column.get("categories", ()))):
             seen = "saw too rarely or never" if "rare" in column else "never saw"
             yield f"{column['name']!r} has {some(new)}, which training {seen}."
@@ -51,7 +53,7 @@ def notes_on_unseen(features: Features, encoding: Encoding) -> Iterator[str]:
 
 def notes_on_foreign_columns(features: Features, encoding: Encoding) -> Iterator[str]:
     """A note on each column that is mostly unlike the training rows, as after a change of units or codes."""
-    for column in encoding:
+    for column in (column for column in encoding if column.get("role") != "group"):
         feature = features[column["name"]]
         if feature.kind == "category":
             known = {"", *column["categories"]}

@@ -35,6 +35,7 @@ class Feature:
     keys: list[str] = field(default_factory=list)
     spellings: dict[str, str] = field(default_factory=dict)
     settings: dict[str, Any] = field(default_factory=dict)  # under which dates were read
+    role: str | None = None  # group, exposure or time
 
 
 def _mostly(table: Table, name: str, test: Callable[[str], Any]) -> bool:
@@ -121,6 +122,10 @@ def why_no_feature(table: Table, name: str) -> str | None:
 def read_feature(table: Table, name: str, kind: str, trained: dict[str, Any] | None = None) -> Feature:
     """Read a column of a known kind. `trained` is its entry in a model's encoding."""
     heading, trained = table.heading(name), trained or {}
+    if trained.get("role") == "exposure":
+        values = table.numbers(heading)
+        table.check_rows(heading, values > 0, "An exposure must be above zero. Correct it, or remove the row.")
+        return Feature(heading, kind, np.log(values))
     if kind == "category":
         names = read_names(table, heading, "category", trained.get("categories", ()))
         return Feature(heading, kind, names.codes, names.keys, names.spellings)

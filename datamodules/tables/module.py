@@ -33,9 +33,10 @@ class TableDataModule(SplitDataModule):
 
     Args:
         root: A CSV, Parquet or Excel file, or a folder with one per domain. In Python, also any data frame.
-        domain: The column that names each row's domain.
+        domain: The column that names each row's domain. A list adds further groupings, nested or crossed.
         target: The column to predict, or a list of yes/no columns to predict together as a label set.
-        task: By default read off the target, and asked for where whole numbers could mean either.
+        task: By default read off the target, and asked for where whole numbers could mean either. Counts
+            are whole numbers from 0 up, whose mean is predicted.
         group: A column whose rows stay on one side of the split when equal, such as a patient's number.
         ignore: Columns that are no features.
         categorical: Columns that hold categories although they look like numbers, dates or identifiers.
@@ -51,14 +52,16 @@ class TableDataModule(SplitDataModule):
         text: Columns of free text, which the model's hf/NAME encoder reads.
         max_tokens: Read only so many tokens of each text. By default as many as the encoder usually does.
         cache_dir: Where a frozen encoder's features of the texts are kept. By default ~/.cache/cross-learning.
+        weight: A column that says how much each row counts in training. Only the ratios matter.
+        exposure: For counts, a column that their mean is proportional to, such as the time at risk.
     """
 
     def __init__(
         self,
         root: str | Path | pd.DataFrame | None = None,
-        domain: str = "domain",
+        domain: str | list[str] = "domain",
         target: str | list[str] = "target",
-        task: Literal["classification", "regression"] | None = None,
+        task: Literal["classification", "regression", "counts"] | None = None,
         group: str | None = None,
         ignore: Sequence[str] = (),
         categorical: Sequence[str] = (),
@@ -74,6 +77,8 @@ class TableDataModule(SplitDataModule):
         text: str | Sequence[str] = (),
         max_tokens: int | None = None,
         cache_dir: str | Path | None = None,
+        weight: str | None = None,
+        exposure: str | None = None,
         **kwargs: Any,
     ) -> None:
         root = as_pandas(root)
@@ -82,8 +87,10 @@ class TableDataModule(SplitDataModule):
         if isinstance(self.hparams.get("root"), pd.DataFrame):  # a subclass's own argument
             self.hparams["root"] = self._hparams_initial["root"] = None  # type: ignore[attr-defined]
         self.root = self._absolute("root", root) if frame is None else frame
+        if not (groupings := as_texts(domain) if isinstance(domain, list | tuple) else [str(domain)]):
+            raise DataError("`domain` is an empty list. Name a column.")
         self._roles = Roles(
-            str(domain),
+            groupings[0],
             as_texts(target) if isinstance(target, list | tuple) else str(target),
             task,
             group=_as_text(group),
@@ -93,6 +100,9 @@ class TableDataModule(SplitDataModule):
             categorical=as_texts(categorical),
             numeric=as_texts(numeric),
             text=list({name_key(name): name for name in as_texts(text)}.values()),
+            further_groups=groupings[1:],
+            weight=_as_text(weight),
+            exposure=_as_text(exposure),
         )
         at_least({"max_tokens": max_tokens}, max_tokens=8)
         self.cache_dir = self._absolute("cache_dir", cache_dir) or default_cache_dir()
@@ -172,7 +182,12 @@ class TableDataModule(SplitDataModule):
         encoding = model.get("columns") or columns.fit_encoding(parsed.features, rows, parsed.rules, self._clip_wild)
         inputs = [scaling for column in encoding for scaling in columns.inputs_of(column)]
         text = {"text": model.get("text") or list(parsed.texts), "max_tokens": self.hparams["max_tokens"]}
-        return (text if parsed.texts else {}) | {
+        more = text if parsed.texts else {}
+        if model.get("counted") if model else self._roles.task == "counts":
+            more["counted"] = True
+        if (weights := self._samples.weights) is not None:
+            more["weight_mean"] = model.get("weight_mean") or float(weights[rows].mean()) or 1.0
+        return more | {
             "input_shape": [len(inputs)],
             "input_kind": "table",
             "input_mean": [scaling["mean"] for scaling in inputs],
@@ -207,12 +222,18 @@ def _as_text(name: object) -> str | None:
 
 def _check(roles: Roles) -> None:
     domain, *targets = map(name_key, roles.essential)
-    if roles.task not in (None, "classification", "regression"):
-        raise DataError(f"`task` is {roles.task!r}. Give classification or regression.")
+    if roles.task not in (None, "classification", "regression", "counts"):
+        raise DataError(f"`task` is {roles.task!r}. Give classification, regression or counts.")
+    if roles.exposure and roles.task != "counts":
+        raise DataError("An `exposure` goes with counts. Set `task` (an estimator's `family`) to counts.")
+    further = [*roles.further_groups, *filter(None, (roles.weight, roles.exposure))]
+    taken = [*roles.essential, *filter(None, (roles.split, roles.time)), *roles.ignore, *roles.text, *further]
+    if both := [name for name in further if list(map(name_key, taken)).count(name_key(name)) > 1]:
+        raise DataError(f"{both[0]!r} is a grouping, the weight or the exposure, and is named twice. Give it one role.")
     if not targets or len(set(targets)) < len(targets):
         raise DataError(f"target is {roles.target!r}. Name a column, or a list of distinct columns.")
-    if not isinstance(roles.target, str) and roles.task == "regression":
-        raise DataError("target is a list, which means a label set, and task is regression. Name one column.")
+    if not isinstance(roles.target, str) and roles.task in ("regression", "counts"):
+        raise DataError(f"target is a list, which means a label set, and task is {roles.task}. Name one column.")
     if domain in targets:
         raise DataError(f"domain and target are both {roles.domain!r}. Name two columns.")
     for option, name in (("split", roles.split), ("time", roles.time)):

@@ -36,6 +36,9 @@ class Roles:
     categorical: Sequence[str]
     numeric: Sequence[str]
     text: Sequence[str] = ()
+    further_groups: Sequence[str] = ()
+    weight: str | None = None
+    exposure: str | None = None
 
     @property
     def essential(self) -> list[str]:
@@ -45,12 +48,18 @@ class Roles:
     @property
     def not_features(self) -> list[str]:
         """The columns that are no inputs."""
-        return [*self.essential, *filter(None, (self.group, self.split)), *self.ignore]
+        return [*self.essential, *filter(None, (self.group, self.split, self.weight)), *self.ignore]
 
     @property
     def named(self) -> list[str]:
         """Every column that an option names."""
-        return [*self.not_features, *filter(None, [self.time]), *self.categorical, *self.numeric, *self.text]
+        return [*self.not_features, *self.of_features, *self.categorical, *self.numeric, *self.text]
+
+    @property
+    def of_features(self) -> dict[str, str]:
+        """The features that are more than that, and their roles."""
+        others = {name: role for role, name in (("time", self.time), ("exposure", self.exposure)) if name}
+        return others | dict.fromkeys(self.further_groups, "group")
 
 
 class Parsed(NamedTuple):
@@ -79,6 +88,7 @@ def read_samples(table: Table, roles: Roles, spec: dict[str, Any] | None) -> Sam
         _read_stages(table, roles.split),
         _read_times(table, roles.time, features),
     )
+    weights = _read_weights(table, roles.weight)
     if table.rules.reader.finds_copies:
         groups = _with_copies(table, groups, domains.codes, features, texts, found.values)
     decimal = table.rules.decimal or table.decimal_mark or table.usual_decimal
@@ -102,6 +112,7 @@ def read_samples(table: Table, roles: Roles, spec: dict[str, Any] | None) -> Sam
         label_names=None if isinstance(roles.target, str) else roles.target,
         class_keys=found.class_keys,
         times=times,
+        weights=weights,
     )
 
 
@@ -111,6 +122,8 @@ def _read_targets(table: Table, roles: Roles, spec: dict[str, Any] | None) -> ta
     if spec and spec.get("labels"):
         raise DataError(f"The model predicts the labels {some(spec['labels'])}. Give a list of them as target.")
     known = (spec or {}).get("classes") or []
+    if spec.get("counted") if spec else roles.task == "counts":
+        return targets.read_counts(table, roles.target)
     task = roles.task if spec is None else "classification" if known else "regression"
     if targets.settle_task(table, roles.target, task) == "regression":
         return targets.read_amounts(table, roles.target)
@@ -135,6 +148,9 @@ def _read_features(
     else:
         kinds = dict.fromkeys(map(name_key, roles.numeric), "number")
         kinds |= dict.fromkeys(map(name_key, roles.categorical), "category")
+        special = {name_key(name): role for name, role in roles.of_features.items()}
+        trained = {key: {"role": role} for key, role in special.items()}
+        kinds |= {key: "category" if role == "group" else "number" for key, role in special.items() if role != "time"}
         left_out = []
     features = {}
     for key in progress_bar("Reading columns", " columns", iterable=[key for key in names if key not in left_out]):
@@ -147,9 +163,22 @@ def _read_features(
             left_out.append(key)
         else:
             features[key] = guess_feature(table, names[key], is_time)
+    for key in features.keys() & trained.keys():
+        if trained[key].get("role") != "time" or features[key].kind != "category":
+            features[key].role = trained[key].get("role")
     if not (features or texts):
         raise DataError(f"{table.path} has no column left as a feature. Add one, or shorten `ignore`.")
     return features, left_out
+
+
+def _read_weights(table: Table, name: str | None) -> np.ndarray | None:
+    if not name or name not in table:
+        return None
+    weights = table.numbers(name)
+    table.check_rows(name, weights >= 0, "A weight cannot be negative. Correct it, or give 0 to leave the row out.")
+    if not weights.any():
+        raise DataError(f"{table.path}: all weights in {name!r} are zero. Give some rows a positive one.")
+    return weights
 
 
 def _read_groups(table: Table, name: str | None) -> np.ndarray | None:

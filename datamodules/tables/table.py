@@ -90,6 +90,11 @@ class Table:
         """Make an error that points at a row."""
         return DataError(f"{self.path}, {self.place(row)}: {message}")
 
+    def check_rows(self, name: str, valid: np.ndarray, rule: str) -> None:
+        """Refuse the first cell of a column that is not valid."""
+        if not valid.all():
+            raise self.error(row := int(valid.argmin()), f"{name!r} is {self.cell(name, row)}. {rule}")
+
     def leave_out(self, rows: np.ndarray, reason: str, remedy: str = "") -> None:
         """Drop the rows of a mask, with a note."""
         if rows.all():

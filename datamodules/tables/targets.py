@@ -66,6 +66,15 @@ def read_amounts(table: Table, name: str) -> Targets:
     return Targets(values[:, None], fingerprints.numbers_field(values))
 
 
+def read_counts(table: Table, name: str) -> Targets:
+    """A column of how often something happened."""
+    leave_out_missing(table, name, "number")
+    values = table.numbers(name)
+    rule = "A count is a whole number from 0 up. For a rate, give its count, and what it was divided by as `exposure`."
+    table.check_rows(name, (values >= 0) & (values == values.round()), rule)
+    return Targets(values[:, None], fingerprints.numbers_field(values))
+
+
 def _as_numbers(table: Table, names: Sequence[str]) -> list[str] | None:
     """Each name as its number in the shortest spelling, if all are numbers."""
     if not all(map(numbers.is_number, names)):

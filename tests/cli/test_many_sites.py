@@ -44,14 +44,13 @@ def scores(cli, checkpoint, *flags):
     return json.loads(Path(out.split("Metrics: ")[1].strip()).read_text()), out
 
 
-def test_a_bare_fit_says_how_the_sites_differ_and_shows_the_path(cli):
+def test_a_bare_fit_says_how_the_sites_differ_and_logs_its_multipliers(cli):
     out = cli(FIT).out
     assert "Those that differ most: 'far'" in out and "Model: FunctionalCrossLearning, epsilon auto." in out
-    rmse = {line.split("  rmse")[0].strip(): float(line.split()[-1]) for line in out.splitlines() if "  rmse " in line}
-    assert rmse["this model"] < 0.5 and rmse["one pooled network"] > 1.5 and 1.4 < rmse["each domain's mean"] < 2.6
-    events = EventAccumulator("runs/old").Reload()
-    epsilons, weights = ([event.value for event in events.Scalars(f"path/{tag}")] for tag in ("epsilon", "weight"))
-    assert epsilons == sorted(epsilons) and sum(weights) == pytest.approx(1)
+    claimed = float(out.split("RMSE of about ")[1].split()[0].rstrip("."))
+    assert claimed < 0.5 and claimed == pytest.approx(scores(cli, OLD)[0]["test/rmse"], rel=0.3)
+    logged = EventAccumulator("runs/old").Reload().Scalars("multiplier/level")[-1].value
+    assert logged == pytest.approx(cross_learning.load(OLD).multipliers[0])
     assert "finished" in cli(f"{FIT} --ckpt_path last").out
     assert "Changed" in cli(f"{FIT} --ckpt_path last --trainer.max_epochs 62").out
 
@@ -59,18 +58,18 @@ def test_a_bare_fit_says_how_the_sites_differ_and_shows_the_path(cli):
 @pytest.mark.parametrize(
     ("flags", "epsilon", "val_fraction"),
     [
-        ("", "auto", 0.2),
+        ("", "auto", 0),
         ("--model.metric mae --data.val_fraction 0.3", "auto", 0.3),
-        ("--model.epsilon auto --model.lr 0.002", "auto", 0.2),
-        ("--model.task_networks adapters", "auto", 0.2),
+        ("--model.epsilon auto --model.lr 0.002", "auto", 0),
+        ("--model.task_networks adapters", "auto", 0),
         ("--model.epsilon 0.1", 0.1, 0.1),
-        ("--model.lr=0.01", "auto", 0.2),
-        ("--model.clip 1 --model.optimizer adam --model.network table", "auto", 0.2),
-        ("--model.method auto --model.method.init_args.patience 3", None, 0.2),
+        ("--model.lr=0.01", "auto", 0),
+        ("--model.clip 1 --model.optimizer adam --model.network table", "auto", 0),
+        ("--model.method auto --model.method.init_args.patience 3", None, 0),
         ("--model.method parametric", None, 0.1),
         ("--model.network mlp", 0.3, 0.1),
         ("--model FunctionalCrossLearning", 0.3, 0.1),
-        ("--config mine.yaml", "auto", 0.2),
+        ("--config mine.yaml", "auto", 0),
     ],
 )
 def test_only_a_method_a_network_or_an_epsilon_leaves_the_default_model(cli, flags, epsilon, val_fraction):
@@ -97,7 +96,7 @@ def test_adapt_learns_a_site_from_one_row(cli, refused):
     )
     assert "central network serves" in out and "all 30 are scored" in out
     assert central["test/rmse"] > 4 and adapted["test/rmse"] < 1.5
-    assert "already has the domain 'new'" in refused(f"adapt --ckpt_path {NEW} --data.root later.csv")
+    assert "Updated 'new' from 30" in cli(f"adapt --ckpt_path {NEW} --data.root later.csv").out
     assert "already holds a run" in refused(f"adapt --ckpt_path {OLD} --data.root one.csv --name new")
     assert "start_from" in refused(f"fit --ckpt_path {NEW} --trainer.max_epochs 99")
     assert "has no option" in refused(f"adapt --ckpt_path {OLD} --data.root one.csv --data.rot 1")
@@ -221,10 +220,10 @@ def test_with_many_sites_the_logs_stay_short_and_test_still_scores_each(cli):
     assert sum(tag.startswith("test/rmse/") for tag in found) == 300
 
 
-def test_a_table_too_small_to_validate_on_still_fits(cli):
+def test_a_table_too_small_for_intervals_still_fits(cli):
     write_sites("old.csv", {"a": 0, "b": 1}, rows=2)
-    assert "no validation samples" in cli(f"{FIT} {SHORT}").out
-    assert len(predicted(cli, OLD, "old.csv")) == 4
+    cli(f"{FIT} {SHORT}")
+    assert [(abs(float(row["label"])) < 9, row["lower"]) for row in predicted(cli, OLD, "old.csv")] == [(True, "")] * 4
 
 
 @pytest.mark.usefixtures("no_figures")

@@ -1,16 +1,17 @@
-"""Sharing that sets itself, against direct solvers and on data whose truth is known."""
+"""Sharing that sets itself, as a method of the training loop. tests/sites has its mathematics."""
 
 import numpy as np
 import pytest
 import torch
-from scipy import optimize, special
-from torch import nn
+from sklearn.tree import DecisionTreeRegressor
 
 import cross_learning
 from cross_learning import Agnostic, CrossLearning, FunctionalCrossLearning, UsageError
-from cross_learning.core.methods.auto import hold
+from cross_learning.core.methods.auto import boosting
 from cross_learning.core.networks.table import TableNetwork
-from tests.helpers import assert_same_state, datamodule, tensors, trainer
+from cross_learning.core.networks.trees import Forest
+from cross_learning.core.sites.likelihoods import Gaussian
+from tests.helpers import assert_same_state, datamodule, trainer
 from tests.training.cluster.scenarios import stoppable_fit
 
 
@@ -23,7 +24,7 @@ def sites(spread, count=20, rows=30, seed=0):
     return {f"s{t}": (x[t], y[t]) for t in range(count)}
 
 
-def fitted(domains, model=None, epochs=40, **options):
+def fitted(domains, model=None, epochs=8, **options):
     torch.manual_seed(0)
     model = model or FunctionalCrossLearning("auto")
     data = datamodule(domains, **{"test_fraction": 0.2, "val_fraction": 0.2, "batch_size": 32} | options)
@@ -35,65 +36,35 @@ def fitted(domains, model=None, epochs=40, **options):
 @pytest.mark.parametrize("spread", [0, 1])
 def test_it_finds_how_much_to_share(spread):
     model, scores = fitted(sites(spread))
-    pooled, free = (fitted(sites(spread), CrossLearning("auto", epsilon))[1] for epsilon in (0, np.inf))
-    assert scores["test/rmse"] < 0.45 + 0.35 * spread
-    assert scores["test/rmse"] < (0.9 * free["test/rmse"] if spread == 0 else 0.5 * pooled["test/rmse"])
-    assert scores["test/rmse"] < 1.1 * min(free["test/rmse"], pooled["test/rmse"])
-    typical = model.method.findings["differences"]["typical"]
-    assert typical < 0.2 if spread == 0 else 1 < typical < 1.8  # the truth is 0, or the root of 2
+    other = fitted(sites(spread), CrossLearning("auto", 0 if spread else np.inf))[1]
+    assert scores["test/rmse"] < min(0.4 + 0.1 * spread, (0.5 if spread else 0.9) * other["test/rmse"])
+    typical = (model.history[-1]["distance/sites"] * model.target.std[0] ** 2) ** 0.5
+    assert typical < 0.15 if spread == 0 else 1 < typical < 1.8  # the truth is 0, or the root of 2
 
 
-@pytest.mark.slow
-def test_dual_ascent_keeps_each_distance_circling_its_epsilon():
-    """With four steps an epoch the distances lag behind the multipliers, so only their mean is at epsilon."""
-    means = {}
-    for epsilon in (0.05, np.inf):
-        history = fitted(sites(1), CrossLearning("auto", epsilon), epochs=60, val_fraction=0)[0].history[10:]
-        distances = [[value for tag, value in epoch.items() if tag.startswith("distance/")] for epoch in history]
-        means[epsilon] = np.exp(np.log(distances).mean(0))
-    assert means[0.05] == pytest.approx([0.05] * 9, rel=0.5) and means[np.inf].min() > 2 * 0.05
+def boosted(x, y, held):
+    levels = torch.zeros(len(x), 1, dtype=torch.int64)
+    problem = boosting.Problem(Gaussian(), y, torch.zeros_like(y), torch.ones(len(x)), held, levels, 1)
+    trees, _, outputs = boosting.boost(problem, x, torch.arange(x.shape[1]).expand(len(held), -1))
+    (forest := Forest(len(held), 1)).keep(**trees)
+    return forest, outputs
 
 
-def test_the_distance_is_the_mean_square_departure_on_all_domains_inputs(monkeypatch):
-    monkeypatch.setattr(hold, "_RIDGE", 1e-9)
-    monkeypatch.setattr(hold, "_EVEN_DIRECTIONS", 1)
-    model = fitted(domains := sites(1, count=4), epochs=2)[0].double().eval()
-    inputs, served = torch.cat([x for x, _ in domains.values()]).double(), model.method.served
-    nn.init.normal_(served.adapters.slopes)
-    central, features = served.central.members(inputs)
-    served.hold.update(served.adapters, features.mT @ features / len(inputs), 0.5, torch.ones(4), dual=True)
-    served.adapters.levels.zero_()
-    by_hand = [(served(inputs, torch.full((len(inputs),), t)) - central).square().mean((1, 2)) for t in range(4)]
-    torch.testing.assert_close(served.hold.distances.flatten(), torch.stack(by_hand).mean(0) / 0.5)
+def test_the_stored_trees_give_what_boosting_gave_and_beat_one_tree():
+    torch.manual_seed(0)
+    x, held = torch.randn(1500, 3), torch.arange(1500) % 5 == torch.arange(2)[:, None]
+    truth = (x[:, :1] > 0.3) * x[:, 1:2].sign() + x[:, 2:].abs()
+    forest, outputs = boosted(x[:1000], y := (truth + 0.3 * torch.randn(1500, 1))[:1000], held[:, :1000])
+    torch.testing.assert_close(forest(x[:1000]), outputs)
+    peer = DecisionTreeRegressor(min_samples_leaf=10).fit(x[:1000], y).predict(x[1000:])
+    assert (forest(x[1000:]).mean(0) - truth[1000:]).square().mean() < np.mean((peer - truth[1000:, 0].numpy()) ** 2)
 
 
-@pytest.mark.parametrize("classes", [0, 2, 3])
-def test_adapt_finds_the_minimum_that_scipy_finds(classes):
-    domains = tensors((40, 40, 40, 6), classes)
-    x, y = domains.pop("d3")
-    model = fitted(domains, epochs=4)[0].double().eval()
-    model.adapt(datamodule({"new": (x, y)}))
-    served, member = model.method.served, 4
-    central, features = (values[member].numpy() for values in served.central.members(x.double()))
-    precision, level_precision = (
-        served.hold.slope_precision()[member].numpy(),
-        float(served.hold.level_precision[member]),
-    )
-
-    def objective(numbers):
-        numbers = numbers.reshape(central.shape[1], -1)
-        outputs = central + numbers[:, 0] + features @ numbers[:, 1:].T
-        if classes:
-            logits = np.c_[np.zeros(6), outputs] if classes == 2 else outputs
-            loss = -special.log_softmax(logits, 1)[range(6), y].sum()
-        else:
-            loss = ((outputs[:, 0] - (y.numpy() - model.target.mean) / model.target.std) ** 2).sum() / 2
-        held = np.trace(numbers[:, 1:] @ precision @ numbers[:, 1:].T) + level_precision * (numbers[:, 0] ** 2).sum()
-        return loss + held / 2
-
-    found = torch.cat([served.adapters.levels[member, 3, :, None], served.adapters.slopes[member, 3]], 1).numpy()
-    best = optimize.minimize(objective, np.zeros(found.size), method="L-BFGS-B").fun
-    assert objective(found) == pytest.approx(best, rel=2e-3) and best < 0.99 * objective(0 * found)
+def test_a_member_learns_nothing_from_the_rows_that_it_holds_out():
+    torch.manual_seed(0)
+    x, held = torch.randn(400, 2), torch.arange(400)[None] < 100
+    outputs = boosted(x, x[:, :1] + 50.0 * held.T * x[:, 1:], held)[1]
+    assert (outputs[0] - x[:, :1]).abs().mean() < 1
 
 
 def test_a_wild_cell_hardly_changes_what_the_network_sees():
@@ -110,15 +81,11 @@ def test_a_wild_cell_hardly_changes_what_the_network_sees():
     assert seen[1][1:, 0].std() > 0.5
 
 
-def test_it_stops_when_validation_stops_improving_and_serves_each_members_best_epoch():
-    noise = {name: (x, torch.randn(len(x))) for name, (x, _) in sites(0, count=3).items()}
+def test_it_stops_when_the_held_out_rows_stop_improving_and_does_not_fit_noise():
+    torch.manual_seed(0)
+    noise = {name: (x, torch.randn(len(x))) for name, (x, _) in sites(0, count=3, rows=100).items()}
     model, _ = fitted(noise, epochs=500)
-    assert len(model.history) < 40
-    tags = [tag for tag in model.history[0] if tag.startswith("member_loss/")]
-    data = datamodule(noise, test_fraction=0.2, val_fraction=0.2)
-    batch, method = next(iter(data.val_dataloader())), model.eval().method
-    served = method.losses(method.served(batch["inputs"], batch["domains"]), batch["targets"], batch["domains"]).mean(1)
-    assert served.tolist() == pytest.approx([min(epoch[tag] for epoch in model.history) for tag in tags], rel=1e-4)
+    assert len(model.history) < 30 and model(torch.randn(200, 3), "s0").std() < 0.2
 
 
 def test_a_stopped_run_resumes_bit_for_bit_and_a_finished_checkpoint_holds_only_what_serves():
@@ -151,7 +118,8 @@ def test_the_table_network_serves_other_methods_too():
     [
         ({"network": "mlp"}, "give `epsilon` a number"),
         ({"dual_lr": 1}, "sets the distance"),
-        ({"task_networks": "copies"}, "to be adapters"),
+        ({"task_networks": "copies"}, "sets `task_networks`"),
+        ({"loss": "torch.nn.L1Loss"}, "a `loss` of your own"),
     ],
 )
 def test_what_auto_sets_itself_is_refused(options, message):

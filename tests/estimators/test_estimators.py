@@ -85,7 +85,7 @@ def test_adapting_keeps_the_known_sites_and_narrows_a_new_ones_interval(fitted):
     np.testing.assert_allclose(model.predict_interval(X), fitted.predict_interval(X), rtol=1e-6)
     assert model.differences().index[0] == "east"
     with pytest.raises(UsageError, match="already has"):
-        model.adapt(X, PRICE)
+        CrossLearningRegressor("site", epsilon=1, max_epochs=1).fit(X, PRICE).adapt(X, PRICE)
 
 
 @pytest.mark.parametrize(

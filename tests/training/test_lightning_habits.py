@@ -200,8 +200,7 @@ def test_under_auto_an_option_has_its_effect_or_is_refused():
 
     usual = weights(lr=0.03)
     assert not torch.equal(usual, weights()) and not torch.equal(usual, weights(lr=0.03, metric="mae_worst"))
-    with pytest.raises(UsageError, match="needs `weighting` to be sample"):
-        weights(weighting="domain")
+    assert not torch.equal(usual, weights(lr=0.03, weighting="domain"))
 
 
 def test_start_from_refuses_to_forget_most_of_a_domains_samples():

@@ -33,6 +33,8 @@ class Method(Part):
     """An `nn.Module` of the method's own, if `setup` makes one. It is trained, and stored until the run is finished."""
     selects_epoch = False
     """Whether the method itself keeps the best weights in the model, so that the last checkpoint is the best."""
+    has_site_layer = False
+    """Whether it serves counts and further groupings, and lets known domains take new rows in `update`."""
     finished = False
     """Set it in `after_epoch` to end the run, or in `begin` if there is nothing left for gradient steps to do."""
     model: DomainNetworks
@@ -57,6 +59,9 @@ class Method(Part):
 
     def begin(self, epoch: Epoch) -> None:
         """Called before the first step of a run or of `adapt`, for what depends on the data."""
+
+    def update(self, epoch: Epoch) -> None:
+        """With `has_site_layer`: let domains, new or known, take the epoch's samples beside any earlier ones."""
 
     def start(self) -> None:
         """Called when training starts or resumes, with the networks on their device."""

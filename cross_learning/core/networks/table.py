@@ -162,6 +162,10 @@ class TableNetwork(nn.Module):
         outputs = torch.baddbmm(self.biases[2], hidden, self.weights[2] * (pace * self.unit))
         return encoded, hidden, outputs + torch.einsum("ni,kio->kno", encoded, self.linear * (gains * linear_path))
 
+    def outputs(self, inputs: Tensor) -> Tensor:
+        """Each member's: (members, rows, outputs)."""
+        return self._run(inputs)[2]
+
     def members(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
         """Each member's outputs, and the features along which a domain may depart from them: (members, rows, ...).
 

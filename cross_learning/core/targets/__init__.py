@@ -13,7 +13,7 @@ from cross_learning.core.factories import UNSTORED, Factory, build, resolve
 from cross_learning.core.spec import DataSpec, LoaderSpec
 from cross_learning.core.targets.base import LossOnly, Target
 from cross_learning.core.targets.dense import Dense, DenseClasses, DenseLabels, DenseNumbers
-from cross_learning.core.targets.per_row import Classes, DomainClasses, LabelSets, Numbers
+from cross_learning.core.targets.per_row import Classes, Counts, DomainClasses, LabelSets, Numbers
 from cross_learning.errors import UsageError, require
 
 TARGETS = {"classes": Classes, "domain_classes": DomainClasses, "numbers": Numbers, "label_sets": LabelSets}
@@ -24,6 +24,7 @@ def make_target(spec: DataSpec, option: Factory | None, loss: Factory | None, cl
     """The target that the options name. By default the one that suits the data."""
     built_in: dict[str, Any] = TARGETS
     suited: Factory = "classes" if spec.classes else "label_sets" if spec.labels else "numbers"
+    suited = Counts if spec.counted else suited
     if isinstance(spec, LoaderSpec):
         suited, built_in = spec.target_kind or LossOnly, TARGETS | (_DENSE if spec.dense else {})
     require(class_weights is None or spec.classes, "`class_weights` needs classes. Leave it out.")

@@ -140,6 +140,23 @@ class Numbers(Target):
         return 0.0 if self.custom_loss or not self._standardised else float(1 - np.nanmean(mean_of(totals, "loss")))
 
 
+class Counts(Numbers):
+    """How often something happened. An output is the mean over `std`, and the loss is the Poisson deviance."""
+
+    outputs_are = "expected counts"
+
+    def __init__(self, spec: DataSpec) -> None:
+        super().__init__(spec)
+        self.mean = [0.0]
+
+    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        means, targets = (outputs * self.std[0]).clamp_min(1e-12), targets.view(-1, 1).to(outputs)
+        return 2 * (means - targets + torch.xlogy(targets, targets / means))[:, 0]
+
+    def skill(self, totals: Sums) -> float:
+        return 0.0
+
+
 class LabelSets(Target):
     """Any number of labels per row, with binary cross-entropy. A label that is NaN is unknown, and has no loss."""
 

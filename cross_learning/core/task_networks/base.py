@@ -50,6 +50,10 @@ class TaskNetworks(nn.Module, abc.ABC):
             require(source is not None, "The checkpoint has no trained central network to start from. Use another.")
             self.network(domain).load_state_dict(cast(nn.Module, source).state_dict())
 
+    def quantiles(self, model: Any, probabilities: Sequence[float]) -> nn.Module | None:
+        """If these networks know their own uncertainty: a module from predictions, domains and inputs to quantiles."""
+        return None
+
     def shared_parts(self) -> list[nn.Module]:
         """The parts that all domains use, which stay fixed while only some domains train."""
         return []

@@ -1,5 +1,6 @@
 """Run on every rank by test_ranks.py. All scenarios share one start, since importing takes longer than they do."""
 
+import functools
 import os
 import signal
 import sys
@@ -12,7 +13,7 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 from torchmetrics.classification import MulticlassAUROC
 
 import cross_learning
-from cross_learning.core.methods.auto import method
+from cross_learning.core.methods.auto import networks
 from datamodules import DomainFolderDataModule
 from tests.helpers import Stream, datamodule, label_sets, loaders, masks, noisy_network, segmenter, tensors, trainer
 
@@ -141,10 +142,9 @@ def noisy(name, ranks, folder, stops):
 
 def auto(ranks, folder, stops=(), dropout=True):
     """Sharing that sets itself. Dropout draws differ by rank, so only without it can ranks equal one process."""
-    members = [(epsilon, member if dropout else member._replace(dropout=0)) for epsilon, member in method.MEMBERS]
     for stop in [*stops, None]:
         torch.manual_seed(0)
-        with mock.patch.object(method, "MEMBERS", members):
+        with mock.patch.object(networks, "Member", functools.partial(networks.Member, dropout=0.2 * dropout)):
             model = cross_learning.FunctionalCrossLearning("auto")
             stoppable_fit(model, uneven_data(), folder, stop, precision="64-true", **job(ranks))
     return model.state_dict()

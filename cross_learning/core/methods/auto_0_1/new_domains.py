@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from cross_learning.core.methods.auto.learner import Members
+from cross_learning.core.methods.auto_0_1.learner import Members
 
 _DOMAINS_AT_ONCE = 64
 _STEPS = 20

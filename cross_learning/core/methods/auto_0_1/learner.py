@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from cross_learning.core.methods.auto.hold import Hold
+from cross_learning.core.methods.auto_0_1.hold import Hold
 from cross_learning.core.task_networks.adapters import TableAdapters
 
 
