@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from cross_learning.core.sites.likelihoods import Likelihood
-from cross_learning.core.sites.system import Design, Rows, inverse
+from cross_learning.core.sites.system import TINY, Design, Rows, inverse
 from cross_learning.errors import require
 
 _OUTLYING = 4.0  # standard deviations from the centre, beyond which a site's level is no longer pulled back
@@ -137,7 +137,7 @@ class SiteLayer(Fitted):
     def distances(self) -> Tensor:
         """Each site's mean square of u_t . phi on its own rows."""
         effects, products = self.effects[1:, ..., None].cpu().double(), self.sums[..., :-1]
-        return (effects.mT @ products @ effects).sum((1, 2, 3)) / products[..., 0, 0].sum(1).clamp_min(1e-300)
+        return (effects.mT @ products @ effects).sum((1, 2, 3)) / products[..., 0, 0].sum(1).clamp_min(TINY)
 
     def check_has_sums(self) -> None:
         require(
@@ -192,7 +192,7 @@ class SiteLayer(Fitted):
             further = (pull.square() / information - _OUTLYING**2).clamp_min(0) / information
             covariance = covariance + along @ along.mT * further / (1 + further * information)
         effects, counts = (covariance @ evidence)[..., 0], self.counts[sites + 1].to(sums)[:, None]
-        mean = products[..., :1] / products[..., :1, :1].clamp_min(1e-300)
+        mean = products[..., :1] / products[..., :1, :1].clamp_min(TINY)
         at_mean = (mean.mT @ covariance @ mean)[..., 0, 0]
         at_row = at_mean + (covariance * self.scatter.to(sums)).sum((2, 3)) * (1 + 1 / counts.clamp_min(1))
         # The slopes of a site with one row are proportional to that row, and would give it away.

@@ -18,6 +18,8 @@ from torch import Tensor
 
 from cross_learning.core.ranks import sum_over_ranks
 
+TINY = 1e-300
+"""In place of a divisor of 0."""
 _NUMBERS_AT_ONCE, _MOST_KEPT_NUMBERS = 2_000_000, 40_000_000
 
 
@@ -119,13 +121,14 @@ class Arrow:
     """The matrix, with the sites eliminated by a Schur complement.
 
     Attributes:
+        by_site: Every C_t.
         within: Each site's covariance if w is known.
         shared: The covariance of w.
     """
 
     def __init__(self, design: Design, products: tuple[Tensor, Tensor], on_shared: Tensor, on_sites: Tensor) -> None:
         total, by_site = products
-        self.design, self.within = design, inverse(by_site[..., design.own] + on_sites)
+        self.design, self.by_site, self.within = design, by_site, inverse(by_site[..., design.own] + on_sites)
         self._pull = (self.within @ by_site).flatten(1, 2)  # by how much u_t yields to a change of w
         margin = 1e-11 * total.diagonal(dim1=1, dim2=2)  # for the rounding of the difference
         self.shared = inverse(total + (on_shared + margin).diag_embed() - by_site.flatten(1, 2).mT @ self._pull)
@@ -145,9 +148,10 @@ class Arrow:
 class Groupings:
     """Further groupings, nested or crossed. Their levels break the arrow, so conjugate gradients solve for them."""
 
-    def __init__(self, levels: Tensor, known: Tensor, count: int) -> None:
-        """`levels` is (rows, groupings), as indices among the `count` levels of all groupings."""
-        self.levels, self.known, self.count = levels, known, count
+    def __init__(self, groups: Tensor, levels: Tensor) -> None:
+        """`groups` is that of `Rows`, and `levels` has each grouping's number of known levels."""
+        self.owners, self.starts = torch.repeat_interleave(levels + 1), (levels + 1).cumsum(0) - levels - 1
+        self.levels, self.known, self.count = groups + self.starts, groups > 0, len(self.owners)
 
     def project(self, values: Tensor) -> Tensor:
         """Each level's sum of (outputs, rows) values, or of (outputs, rows, groupings) values."""
@@ -172,8 +176,8 @@ class Groupings:
             if size.max() <= 1e-6 * self.count:  # a thousandth of a standard error for each level
                 break
             image = unexplained(self.apply(direction)) + multipliers * direction
-            step = size / (direction * image).sum(1, keepdim=True).clamp_min(1e-300)
+            step = size / (direction * image).sum(1, keepdim=True).clamp_min(TINY)
             effects, residual, before = effects + step * direction, residual - step * image, size
             size = (residual.square() / diagonal).sum(1, keepdim=True)
-            direction = residual / diagonal + size / before.clamp_min(1e-300) * direction
+            direction = residual / diagonal + size / before.clamp_min(TINY) * direction
         return effects
