@@ -36,6 +36,14 @@ class Problem(NamedTuple):
     count: int
 
 
+class Boosted(NamedTuple):
+    """A `Forest`'s buffers, and each member's effects of the levels and outputs for all rows."""
+
+    trees: dict[str, Tensor]
+    effects: Tensor
+    outputs: Tensor
+
+
 class _Levels:
     """Each member's own random intercepts, as (members, levels, outputs)."""
 
@@ -153,8 +161,8 @@ def _split(binned: Tensor, sources: Tensor, slopes: Tensor, curvatures: Tensor, 
     return torch.cat(columns, 1), torch.cat(borders, 1), nodes
 
 
-def boost(problem: Problem, values: Tensor, sources: Tensor) -> tuple[dict[str, Tensor], Tensor, Tensor]:
-    """Boost until the held-out loss stops falling. Return a `Forest`'s buffers, the levels' effects, and the outputs.
+def boost(problem: Problem, values: Tensor, sources: Tensor) -> Boosted:
+    """Boost until the held-out loss stops falling.
 
     Args:
         values: (rows, columns).
@@ -181,4 +189,4 @@ def boost(problem: Problem, values: Tensor, sources: Tensor) -> tuple[dict[str, 
         if loss < lowest * (1 - 5e-4) or not best:
             best, lowest, kept = len(trees), loss, (levels.effects.clone(), outputs.clone())
     stacked = map(torch.stack, zip(*trees[:best], strict=True))
-    return dict(zip(("columns", "thresholds", "leaves"), stacked, strict=True)), *kept
+    return Boosted(dict(zip(("columns", "thresholds", "leaves"), stacked, strict=True)), *kept)

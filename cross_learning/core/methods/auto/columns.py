@@ -25,6 +25,8 @@ class Parts(NamedTuple):
     """Each category's level, counted from 1, or 0 for an unknown one."""
     groups: Tensor
     """The codes of the categories with many levels, which get random effects in place of flags."""
+    onward: Tensor
+    """(rows, 1): how far the layer's slopes follow a time beyond the latest one, at which `numbers` holds it."""
 
 
 class Columns(nn.Module):
@@ -73,13 +75,13 @@ class Columns(nn.Module):
             self.register_buffer(name, torch.tensor(entries, dtype=torch.int64), persistent=False)
 
     def forward(self, inputs: Tensor) -> Parts:
-        numbers = inputs.index_select(1, self.numeric)
+        numbers, onward = inputs.index_select(1, self.numeric), torch.zeros_like(inputs[:, :1])
         if not self.levels:
-            return Parts(numbers, numbers, *[numbers[:, :0].long()] * 2)
+            return Parts(numbers, numbers, numbers[:, :0].long(), numbers[:, :0].long(), onward)
         cells = inputs.index_select(1, self.coded).long() * self.values
         codes = cells.new_zeros(cells.shape[0], len(self.levels)).scatter_add(1, self.owners.expand_as(cells), cells)
         flags = (codes.index_select(1, self.flag_owners) == self.flag_values).to(numbers.dtype)
-        return Parts(numbers, torch.cat([numbers, flags], 1), codes, codes.index_select(1, self.many))
+        return Parts(numbers, torch.cat([numbers, flags], 1), codes, codes.index_select(1, self.many), onward)
 
     def log_exposure(self, inputs: Tensor) -> Tensor:
         """(rows, 1), and 0 for data without one."""
@@ -110,6 +112,7 @@ class Features(Fitted):
         super().__init__(kept=indices, blocks=indices, own=indices, **buffers)
         self.linear, self._numbers, self._owners = linear, len(columns.numeric), columns.flag_owners.tolist()
         self._groupings, self._levels, self._group_levels = columns.groupings, columns.levels, columns.group_levels
+        self._time = columns.time
 
     def _centred(self, dense: Tensor) -> Tensor:
         centred = torch.cat([dense[:, : self._numbers], 2 * dense[:, self._numbers :]], 1) - self.mean
@@ -119,10 +122,12 @@ class Features(Fitted):
         x = x * self.metric
         return (2 * x @ self.landmarks.T - x.square().sum(1, keepdim=True) - self.landmarks.square().sum(1)).exp()
 
-    def forward(self, dense: Tensor) -> Tensor:
-        x = self._centred(dense)
-        parts = [x.new_ones(x.shape[0], 1), x.index_select(1, self.kept)]
-        parts += [x @ self.basis] if self.basis.numel() else []
+    def forward(self, dense: Tensor, onward: Tensor) -> Tensor:
+        x = linear = self._centred(dense)
+        if self._time is not None:
+            linear = x + onward * (torch.arange(x.shape[1], device=x.device) == self._time)
+        parts = [x.new_ones(x.shape[0], 1), linear.index_select(1, self.kept)]
+        parts += [linear @ self.basis] if self.basis.numel() else []
         parts += [self._similarities(x) @ self.curves - self.curve_mean] if self.curves.numel() else []
         return torch.cat(parts, 1)
 

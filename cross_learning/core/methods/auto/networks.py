@@ -42,6 +42,7 @@ class Centre(Fitted):
         share: The networks' share of the mean, which is 0 until they have trained.
         gauge: (2, outputs): the mean and the deviation of that mean.
         end, trend: The latest time that was trained on, and the slope with which the outputs go on from there.
+        own_trend: The share of the layer's slopes in time that goes on from there.
     """
 
     base: Tensor
@@ -52,6 +53,7 @@ class Centre(Fitted):
     gauge: Tensor
     end: Tensor
     trend: Tensor
+    own_trend: Tensor
 
     def __init__(self, input_shape: Sequence[int], num_outputs: int, *, data: DataSpec, linear: bool = False) -> None:
         columns, binary = Columns(data, math.prod(input_shape), linear), len(data.classes) == 2
@@ -65,6 +67,7 @@ class Centre(Fitted):
             gauge=torch.ones(2, outputs),
             end=torch.zeros(()),
             trend=torch.zeros(outputs),
+            own_trend=torch.zeros(()),
         )
         self.columns, self.features, self.shared = columns, Features(columns, linear), SharedPart(outputs)
         self.likelihood, self.binary, self.linear = _likelihood_of(data), binary, linear
@@ -80,11 +83,11 @@ class Centre(Fitted):
         """A row's parts with the time held at its end, and its outputs before the trees and the networks."""
         inputs = inputs.flatten(1)
         offsets = self.base + self.columns.log_exposure(inputs)
-        if "time" in self.columns.roles and not self.linear:
-            beyond = (inputs[:, (place := self.columns.roles["time"][0]), None] - self.end).relu()
-            is_time = torch.arange(inputs.shape[1], device=inputs.device) == place
-            inputs, offsets = inputs - beyond * is_time, offsets + beyond * self.trend
-        return self.columns(inputs), offsets
+        if self.columns.time is None or self.linear:
+            return self.columns(inputs), offsets
+        beyond = (inputs[:, (place := self.columns.roles["time"][0]), None] - self.end).relu()
+        parts = self.columns(inputs - beyond * (torch.arange(inputs.shape[1], device=inputs.device) == place))
+        return parts._replace(onward=beyond * self.own_trend), offsets + beyond * self.trend
 
     def for_trees(self, parts: Parts) -> Tensor:
         """The numbers, and then each member's ranks of the categories."""
@@ -97,7 +100,7 @@ class Centre(Fitted):
         mean = trees.lerp(networks, self.share)
         gauges = torch.stack([mean - self.gauge[0], (networks - trees) * self.share], 2) / self.gauge[1, :, None]
         gauges = gauges[..., : 0 if self.linear else 2]
-        return Rows(sites, offsets + mean, self.features(parts.dense), gauges, parts.groups)
+        return Rows(sites, offsets + mean, self.features(parts.dense, parts.onward), gauges, parts.groups)
 
     def read(self, inputs: Tensor, sites: Tensor) -> Rows:
         """The same for new rows, which all members predict."""
