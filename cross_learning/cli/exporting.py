@@ -9,7 +9,7 @@ import torch
 
 from cross_learning.cli import runs
 from cross_learning.cli.options import PlainParser
-from cross_learning.cli.predicting import add_network_options, open_model, place_of
+from cross_learning.cli.predicting import add_network_options, add_quantile_options, open_model, place_of, quantiles_of
 from cross_learning.core.networks.building import example_input
 from cross_learning.core.sites.layer import without_sums
 from cross_learning.errors import require
@@ -50,6 +50,7 @@ def export(args: Sequence[str]) -> None:
     """Write a model for use without this package: all its domains and the central network, or the one named."""
     (parser := PlainParser(export)).add_argument("--ckpt_path", type=Path, required=True)
     add_network_options(parser)
+    add_quantile_options(parser)
     parser.add_argument("--output", type=Path, required=True, help="FILE.pt2 for torch.export, or FILE.onnx")
     output = (options := parser.parse_args(args)).output
     as_onnx = (ending := output.suffix.lower()) == ".onnx"
@@ -65,6 +66,7 @@ def export(args: Sequence[str]) -> None:
     require(
         one or not spec.get("dense"), "Dense outputs are exported one network at a time. Give --domain or --central."
     )
+    quantiles = quantiles_of(options, not one and bool(model.bounds()))
     dtype = spec.input_dtype if spec.raw_inputs else None
     takes = _INPUTS.get(spec.input_kind, f"{dtype or 'float32'} (batch, *input_shape), as in training")
     about = {key: spec.get(key) for key in ("classes", "input_shape", "columns", *["labels"] * ("labels" in spec))}
@@ -74,16 +76,17 @@ def export(args: Sequence[str]) -> None:
         program = programs.trace(model.network_for(about["domain"]), example)
         files = programs.write(program, output, about, (["inputs"], ["outputs"]))
     else:
-        files = _all_domains(model, example, output, about, as_onnx)
+        files = _all_domains(model, Served(model, quantiles), example, output, about)
     if output.suffix != ".pt2" and not as_onnx:
         print("Note: torch.export.load warns about a name that does not end in .pt2. Rename it, or pass an open file.")
     print(f"Exported: {' with its weights in '.join(map(str, files))}")
 
 
-def _all_domains(model: DomainModule, example: Any, output: Path, about: dict[str, Any], as_onnx: bool) -> list[Path]:
-    spec, served, examples = model.spec, Served(model), (example, torch.tensor([0, -1]))
+def _all_domains(model: DomainModule, served: Served, example: Any, output: Path, about: dict[str, Any]) -> list[Path]:
+    spec, as_onnx, examples = model.spec, output.suffix.lower() == ".onnx", (example, torch.tensor([0, -1]))
     network = served.network
     about |= {"domains": spec.domains, "unknown_domains": "central" if network.serves_unknown else "NaN"}
+    about |= {"quantiles": dict(served.predictor.quantiles)} if served.predictor.bounds else {}
     if not network.serves_unknown:
         print("Note: this model has no trained central network, so the rows of unknown domains get NaN.")
     if as_onnx and spec.input_kind == "table":
@@ -93,7 +96,7 @@ def _all_domains(model: DomainModule, example: Any, output: Path, about: dict[st
     program = programs.trace(served, *examples)
     if not as_onnx:
         about["domain_input"] = "the second: int64 (batch), each row's place in domains, or -1 for an unknown one"
-        about["outputs"] += ", then the lower and the upper ends of the 90% intervals" * (len(served.names) > 1)
+        about["outputs"] += ", then each of quantiles" * (len(served.names) > 1)
         return programs.write(program, output, about)
     from cross_learning.export.served import TAKES, serve  # which needs onnx
 

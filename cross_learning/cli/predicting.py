@@ -13,7 +13,7 @@ from cross_learning.cli import ranking, runs
 from cross_learning.cli.messages import with_flags
 from cross_learning.cli.options import Options, PlainParser, names_in
 from cross_learning.core.factories import instantiate
-from cross_learning.core.intervals import NO_INTERVALS
+from cross_learning.core.intervals import COVERAGE, NO_INTERVALS
 from cross_learning.core.predictor import Predictor, ends_at
 from cross_learning.core.spec import FROM_LOADERS
 from cross_learning.errors import UsageError, require
@@ -37,6 +37,25 @@ def add_network_options(parser: Any) -> list[argparse.Action]:
         which.add_argument("--central", action="store_true", help="use the central network"),
         parser.add_argument("--model.network", dest="network", help="its import path, if it could not be stored"),
     ]
+
+
+def add_quantile_options(parser: Any) -> list[argparse.Action]:
+    """The options that `quantiles_of` reads."""
+    return [
+        parser.add_argument("--level", type=float, default=COVERAGE, help="the share of targets from lower to upper"),
+        parser.add_argument("--quantiles", type=names_in, metavar="[P,...]", help="add these, such as [0.1,0.5]"),
+    ]
+
+
+def quantiles_of(options: argparse.Namespace, has_intervals: bool) -> dict[str, float]:
+    """The probabilities of a regression's further columns, by their names."""
+    given = options.quantiles or ()
+    require(all(map(is_number, given)), f"--quantiles is {given}. Give numbers between 0 and 1.")
+    require(
+        has_intervals or (options.level == COVERAGE and not given),
+        "--level and --quantiles need a regression with intervals, and in an export all domains. Leave them out.",
+    )
+    return ends_at(options.level) | {f"quantile/{p}": float(p) for p in given}
 
 
 def open_model(options: argparse.Namespace) -> Any:
@@ -77,8 +96,7 @@ def predict(args: Sequence[str]) -> None:
     for_images = [add("--skip_unreadable", action="store_true", help="leave out damaged images")]
     for_tables = [
         add("--keep", type=names_in, metavar="[COLUMN,...]", help="copy these columns to the output"),
-        add("--level", type=float, default=0.9, help="the share of targets between lower and upper"),
-        add("--quantiles", type=names_in, metavar="[P,...]", help="add a column for each, such as [0.1,0.5]"),
+        *add_quantile_options(group),
         add("--missing", type=names_in, metavar="[TEXT,...]", help="further markers of a missing cell"),
         add("--day_first", type=str.lower, choices=["true", "false"], help="whether 01/02 is in February"),
     ]
@@ -153,15 +171,12 @@ def _places(model: DomainModule, options: argparse.Namespace, places: Places, na
     return found
 
 
-def _quantiles(options: argparse.Namespace) -> dict[str, float]:
-    given = options.quantiles or ()
-    require(all(map(is_number, given)), f"--quantiles is {given}. Give numbers between 0 and 1.")
-    return ends_at(options.level) | {f"quantile/{p}": float(p) for p in given}
-
-
 def _rows(model: DomainModule, options: argparse.Namespace) -> Iterator[Sequence[object]]:
     model.to(torch.accelerator.current_accelerator(check_available=True) or "cpu", torch.float32)
-    predictor, served = Predictor(model, _quantiles(options)), [*model.spec.domains, "(central)"]
+    predictor, served = (
+        Predictor(model, quantiles_of(options, bool(model.bounds()))),
+        [*model.spec.domains, "(central)"],
+    )
     unknown = set[str]()
     by_name = Places(model.spec)
     example = model.rescale(model.tensor([[0.0] * model.target.num_outputs])).cpu()

@@ -1,7 +1,7 @@
 """One module that serves rows of any domains, with no control flow that depends on them, so that it can be traced."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, cast
 from unittest import mock
 
@@ -26,10 +26,10 @@ _NAMELESS: dict[Any, Any] = {
 class Served(nn.Module):
     """What a file gives: logits or values with any interval, or after `decode` a `Predictor`'s columns."""
 
-    def __init__(self, model: DomainNetworks) -> None:
+    def __init__(self, model: DomainNetworks, quantiles: Mapping[str, float] = ENDS) -> None:
         super().__init__()
-        self.network, self.predictor, self.decodes = AllDomains(model), Predictor(model), False
-        self.names = ["outputs", *(ENDS if self.predictor.bounds else ())]
+        self.network, self.predictor, self.decodes = AllDomains(model), Predictor(model, quantiles), False
+        self.names = ["outputs", *(quantiles if self.predictor.bounds else ())]
 
     def decode(self, *examples: Any) -> None:
         """Give the columns, if the target's `decode` can be traced. Those of a user's own follow its outputs."""
@@ -37,7 +37,7 @@ class Served(nn.Module):
         with contextlib.suppress(UsageError):
             self.names = list(trace(self, *examples).module()(*examples))[1:]
         self.decodes = bool(self.names)
-        if not self.names or not set(self.names) <= {"label", "probabilities", *ENDS}:
+        if not self.names or not set(self.names) <= {"label", "probabilities", *self.predictor.quantiles}:
             self.names = list(dict.fromkeys(names + self.names))
 
     def forward(self, inputs: Any, domains: Tensor) -> Any:

@@ -60,7 +60,11 @@ def serve(proto: Any, names: list[str], spec: Mapping[str, Any], serves_unknown:
     graph.rename(
         graph("Gather", [*spec["domains"], _CENTRAL * serves_unknown], places), by := _unused("served_by", taken)
     )
-    place = len(names) if "outputs" not in names else 1 + sum(name in ENDS for name in names)
+    place = (
+        len(names)
+        if "outputs" not in names
+        else 1 + sum(name in ENDS or name.startswith("quantile/") for name in names)
+    )
     outputs.insert(place, declared(by, "STRING", "rows"))  # the columns of a user's target come last
 
     proto.graph.CopyFrom(helper.make_graph(graph.nodes, "cross_learning", inputs, outputs, inner.initializer))

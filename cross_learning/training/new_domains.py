@@ -64,8 +64,8 @@ def adapt(model: TrainableModel, data: Any, epochs: int) -> list[str]:
     updates = feed is not None and model.method.has_site_layer
     if (known := [name for name in counts if given.get(name)]) and not updates:
         raise UsageError(
-            f"The model already has the domain {known[0]!r}, and only `epsilon` auto lets a known one take new rows. "
-            "Remove its samples, or train on all of them, old and new, with `start_from`."
+            f"The model already has the domain {known[0]!r}, which takes new rows only under `epsilon` auto and "
+            "from a datamodule of this package. Remove its samples, or train on old and new ones with `start_from`."
         )
     if known:
         cast(Sites, model.tasks).layer.check_has_sums()

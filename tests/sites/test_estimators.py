@@ -110,6 +110,22 @@ def test_a_trend_goes_on_if_it_did_in_the_latest_rows(goes_on):
     assert rmse(model, rows[day >= 100]) < 1.25 and 0.83 < covered(model, rows[day >= 100]) < 0.97
 
 
+@pytest.mark.slow
+def test_each_sites_own_trend_goes_on_in_the_export_too():
+    rng, day, site = np.random.default_rng(0), np.tile(np.arange(125), 8), np.arange(8).repeat(125)
+    slopes = np.linspace(-0.15, 0.15, 8)[site]
+    rows = pd.DataFrame({"site": site.astype(str), "day": day, "y": slopes * day + rng.normal(size=1000)})
+    model, later = regressor(data_options={"time": "day"}).fit(rows[day < 100], "y"), rows[day >= 100]
+    assert rmse(model, later) < 1.3 and 0.83 < covered(model, later) < 0.97  # held level, they give 1.75
+    model.save("trend.ckpt")
+    cli.main(["export", "--ckpt_path", "trend.ckpt", "--output", "trend.onnx", "--level", "0.5"])
+    feed = {"site": later["site"].to_numpy(object), "day": later["day"].to_numpy(float)}
+    found = onnxruntime.InferenceSession("trend.onnx").run(["value", "lower", "upper"], feed)
+    assert np.stack(found, 1) == pytest.approx(
+        np.c_[model.predict(later), model.predict_interval(later, 0.5)], abs=1e-3
+    )
+
+
 def test_counts_follow_their_exposure_and_groups_and_stay_above_zero(visits):
     model, rows, means = visits
     assert np.log(model.predict(rows) / means).std() < 0.3  # the groups alone give 0.5
@@ -188,12 +204,12 @@ def test_the_command_and_the_export_give_the_estimators_counts_and_hand_on_no_su
     )
 
     for ending in ("onnx", "pt2"):
-        cli.main(["export", "--ckpt_path", "whole.ckpt", "--output", f"model.{ending}"])
+        cli.main(["export", "--ckpt_path", "whole.ckpt", "--output", f"model.{ending}", *flags[2:]])
     session = onnxruntime.InferenceSession("model.onnx")
     feed = {i.name: rows[i.name].to_numpy(object if "string" in i.type else float) for i in session.get_inputs()}
-    value, lower, upper = session.run(["value", "lower", "upper"], feed)
+    value, *quantiles = session.run(["value", "lower", "quantile/0.5", "upper"], feed)
     assert value == pytest.approx(model.predict(rows), rel=1e-3)
-    assert (np.c_[lower, upper] == model.predict_interval(rows)).mean() > 0.99
+    assert (np.stack(quantiles, 1) == written[:, 1:]).mean() > 0.99
     assert np.isnan(session.run(["value"], feed | {"at_risk": np.zeros(len(rows))})[0]).all()
 
     sums = model.module_.tasks.layer.sums[0, 0, 0].numpy().tobytes()
