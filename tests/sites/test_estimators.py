@@ -237,3 +237,9 @@ def test_the_command_fits_groups_weights_and_counts_and_updates_a_site(visits, c
     first, second = (CrossLearningRegressor.load(f"runs/{name}/checkpoints/last.ckpt") for name in "ab")
     assert (first.domain, first.family, first.exposure) == (["site", "nurse"], "counts", "at_risk")
     assert set(rows["site"][first.predict(rows) != second.predict(rows)]) == {"s1"}
+
+
+def test_copies_of_a_row_share_a_fold_and_so_do_not_narrow_the_intervals():
+    rows = table([60] * 4)[0].assign(**{f"z{i}": np.random.default_rng(i).normal(size=240) for i in range(4)})
+    model = regressor(max_epochs=2).fit(pd.concat([rows] * 4), "y")
+    assert model.module_.tasks.layer.dispersion.item() * rows["y"].var() > 0.15  # the noise's variance is 0.25

@@ -30,7 +30,7 @@ def values_of(step: Step) -> dict[str, Tensor]:
     if keys is None:  # plain loaders do not say which sample a row is, so its bits stand for it
         bits = torch.cat([inputs, targets], 1).nan_to_num().float().view(torch.int32).long() % 65521
         keys = (bits * torch.arange(1, bits.shape[1] + 1).to(bits)).sum(1) + step.domains
-    folds = (keys % 2**31 * _GOLDEN_RATIO + step.model.seed) % 2**32 * MEMBERS // 2**32
+    folds = (keys.long() % 2**31 * _GOLDEN_RATIO + step.model.seed) % 2**32 * MEMBERS // 2**32
     return {"inputs": inputs, "targets": targets, "sites": step.domains, "weights": weights, "folds": folds}
 
 
