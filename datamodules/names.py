@@ -11,12 +11,13 @@ import numpy as np
 MISSING = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-", "\u2013", "\u2014"})
 
 
+@functools.lru_cache(maxsize=2**18)
 def cased_key(name: str) -> str:
     """Fold Unicode form, and the difference between spaces and underscores."""
     return re.sub(r"[\s_]+", "_", unicodedata.normalize("NFKC", name).strip())
 
 
-@functools.lru_cache(maxsize=2**16)
+@functools.lru_cache(maxsize=2**18)
 def name_key(name: str) -> str:
     """Fold case too."""
     return cased_key(name).casefold()

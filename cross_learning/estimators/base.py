@@ -35,6 +35,7 @@ from cross_learning.training.checkpoints import (
     write_checkpoint,
 )
 from cross_learning.training.lightning_internals import checkpoint_of
+from cross_learning.training.new_domains import update_sites
 from datamodules import TableDataModule
 from datamodules.errors import Aside, some
 from datamodules.names import name_key
@@ -185,11 +186,16 @@ class TableEstimator(BaseEstimator, abc.ABC):
             # Gradient steps go to a copy, so that an error leaves this estimator as it was.
             solves = self.module_.method.has_site_layer
             module = self.module_ if solves else module_of(self._checkpoint, **self._unstored)
-            module.adapt(data := TableDataModule(**options), epochs)
+            names = set(frame[frames.heading_of(spec["domain_column"], list(frame), "domain")].astype(str))
+            if (sites := update_sites(module, data := TableDataModule(**options), names)) is None:
+                module.adapt(data, epochs)
             checkpoint = with_weights_of(module, self._checkpoint)
             checkpoint[KEY][ESTIMATOR] = self._about | {"notes": [*self.notes_, *_notes_on(data)]}
         self._take(checkpoint, self._unstored, module if solves else None)
-        self._measure(frame, data)
+        if sites is None:
+            self._measure(frame, data)
+        else:  # without reading the rows again
+            self._keep_differences((own["inputs"], sites.cpu()[own["domains"]]) for own in data.constraint_dataloader())
         _warn(data.notes())
         return self
 
@@ -200,18 +206,22 @@ class TableEstimator(BaseEstimator, abc.ABC):
             embedder = Embedder(backbone.embed, backbone.width, backbone.identity())
             options["embeddings"] = functools.partial(cached_embeddings, embedder=embedder, cache=data.cache_dir)
         if self.module_.has_centre:
-            found = differences.measure(self.module_, self._chunks(frame, **options)[0])
-            earlier = self._about["differences"]
-            for name in found.keys() & earlier.keys():
-                found[name][0] += earlier[name][0]  # its rows
-            self._about["differences"] = earlier | found
+            self._keep_differences(self._chunks(frame, **options)[0])
+
+    def _keep_differences(self, chunks: Iterable[tuple[Any, Tensor]]) -> None:
+        found, earlier = differences.measure(self.module_, chunks), self._about["differences"]
+        for name in found.keys() & earlier.keys():
+            found[name][0] += earlier[name][0]  # its rows
+        self._about["differences"] = earlier | found
 
     # The fitted state
 
     def _take(self, checkpoint: dict[str, Any], unstored: dict[str, Any], module: Any = None) -> None:
         """Become the estimator that a checkpoint holds. `unstored` has the module's options that it could not."""
-        with isolated():
-            self.module_ = module or module_of(checkpoint, **unstored)
+        if module is None:
+            with isolated():
+                module = module_of(checkpoint, **unstored)
+        self.module_ = module
         self._checkpoint, self._unstored = checkpoint, unstored
         self.domains_, self.notes_ = np.array(self.module_.spec.domains, dtype=object), self._about["notes"]
         self.__dict__.pop("feature_names_in_", None)

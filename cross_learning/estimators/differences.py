@@ -1,6 +1,8 @@
 """How each site's predictions differ from the central network's, on the site's own rows."""
 
-from collections.abc import Iterable, Mapping
+import copy
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from operator import itemgetter
 from typing import Any
 
@@ -13,7 +15,7 @@ from torch import Tensor, nn
 from cross_learning.core.methods.auto.networks import Sites
 from cross_learning.core.model import DomainNetworks
 from cross_learning.core.networks.building import map_inputs
-from cross_learning.core.predictor import Predictor
+from cross_learning.core.targets import Target
 from datamodules.tables.columns import completed
 
 _MOST_ROWS = 200_000  # beyond these, a site's figures are taken from its share of them
@@ -41,46 +43,45 @@ def _sample(domains: Tensor, counts: Tensor) -> Tensor:
     return torch.rand(len(domains), generator=torch.Generator().manual_seed(0)) < share
 
 
-def _values(model: DomainNetworks, predictions: Tensor) -> np.ndarray:
+def _decoded(model: DomainNetworks, target: Target, predictions: Tensor) -> np.ndarray:
     """Decoded values, probabilities or, of a target that decodes to nothing else, labels."""
-    columns = Predictor(model).target.decode(predictions.cpu().double())
+    columns = target.decode(predictions.cpu().double())
     names = [f"probability/{name}" for name in model.spec.classes if f"probability/{name}" in columns]
     return np.column_stack([columns[name] for name in names or list(columns)[:1]])
 
 
-def _gaps(model: DomainNetworks, inputs: Any, domains: Tensor) -> Tensor:
+def _gaps(model: DomainNetworks, values: Callable[[Tensor], np.ndarray], inputs: Any, domains: Tensor) -> Tensor:
     """(rows, values, 1 or 3): the site's minus the centre's, and under auto the same at both ends of its interval."""
     inputs, domains = map_inputs(lambda x: x.to(model.separated.device), inputs), domains.to(model.separated.device)
     if not isinstance(sites := model.tasks, Sites):
-        site, centre = (_values(model, model.predict_rows(inputs, t)) for t in (domains, torch.full_like(domains, -1)))
+        site, centre = (values(model.predict_rows(inputs, t)) for t in (domains, torch.full_like(domains, -1)))
         return torch.from_numpy(site != centre if site.dtype.kind == "U" else site - centre).float()[..., None]
     own, central = sites.with_central(nn.Sequential(*model.preprocessing())(model.as_inputs(inputs)), domains)
-    site, centre = (
-        _values(model, model.rescale(outputs)) for outputs in (model.target.restrict(own, domains), central)
-    )
+    site, centre = (values(model.rescale(outputs)) for outputs in (model.target.restrict(own, domains), central))
     widths = [z * sites.layer.variances[domains + 1, :, 1].sqrt() for z in (-_Z, _Z)]
     if site.dtype.kind == "U":
         return torch.from_numpy(site != centre).float()[..., None]
     if model.spec.classes:
         ends = [expit(logit(site) + width.cpu().numpy()) for width in widths]
     else:
-        ends = [_values(model, model.rescale(own * w.exp() if model.spec.counted else own + w)) for w in widths]
+        ends = [values(model.rescale(own * w.exp() if model.spec.counted else own + w)) for w in widths]
     return torch.from_numpy(np.stack([site, np.minimum(*ends), np.maximum(*ends)], 2) - centre[..., None]).float()
 
 
 @torch.no_grad()
 def measure(model: DomainNetworks, chunks: Iterable[tuple[Any, Tensor]]) -> dict[str, list[Any]]:
     """For each known site among the rows, its values of `_COLUMNS`, as builtins."""
-    spec, count = model.spec, len(model.spec.domains)
+    spec, values = model.spec, partial(_decoded, model, copy.deepcopy(model.target).cpu().double())
     parts, places = zip(*chunks, strict=True)
     domains = torch.cat(places)
     if not (known := domains >= 0).any():
         return {}
-    rows = domains[known].bincount(minlength=count)
-    known[known.clone()] = _sample(domains[known], rows)
+    present, domains, rows = domains[known].unique(return_inverse=True, return_counts=True)
+    known[known.clone()], count = (drawn := _sample(domains, rows)), len(present)
     taken = zip(parts, places, known.split(list(map(len, places))), strict=True)
-    gaps = torch.cat([_gaps(model, map_inputs(itemgetter(mask), x), own[mask]) for x, own, mask in taken if mask.any()])
-    inputs, domains = torch.cat([x["features"] if isinstance(x, dict) else x for x in parts])[known], domains[known]
+    chosen = [(map_inputs(itemgetter(mask), x), own[mask]) for x, own, mask in taken if mask.any()]
+    gaps = torch.cat([_gaps(model, values, *chunk) for chunk in chosen])
+    inputs, domains = torch.cat([x["features"] if isinstance(x, dict) else x for x in parts])[known], domains[drawn]
     sizes = domains.bincount(minlength=count).clamp_min(1)[:, None]
 
     def mean(values: Tensor) -> Tensor:
@@ -104,7 +105,7 @@ def measure(model: DomainNetworks, chunks: Iterable[tuple[Any, Tensor]]) -> dict
     table = zip(
         rows.tolist(), classes.tolist(), *numbers, features, slopes.flatten().tolist(), *ends.T.tolist(), strict=True
     )
-    return {name: list(row) for name, row in zip(spec["domains"], table, strict=True) if row[0]}
+    return {spec.domains[t]: list(row) for t, row in zip(present.tolist(), table, strict=True)}
 
 
 def as_frame(found: Mapping[str, list[Any]], domain: str, labels: np.ndarray | None) -> pd.DataFrame:

@@ -34,6 +34,14 @@ class SeenSamples:
             require(not seen, f"`start_from` was trained on {seen} of these {stage} samples. Keep its split and draw.")
         self.split, self.trained_on = split, torch.cat([self.trained_on, split["train"]]).unique()
 
+    def includes(self, ids: Tensor) -> Tensor:
+        """Which of these were trained on. For a few ids this sorts nothing."""
+        return torch.isin(ids, self.trained_on[torch.isin(self.trained_on, ids)])
+
+    def add(self, ids: Tensor) -> None:
+        """Record further samples as trained on."""
+        self.trained_on = torch.cat([self.trained_on, ids[~self.includes(ids)].unique()])
+
     def check_same_split(self, split: dict[str, Tensor]) -> None:
         """Refuse to resume on another split."""
         for stage, ids in split.items() if self.split else ():

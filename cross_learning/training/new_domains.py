@@ -1,12 +1,14 @@
 """Domains that a model was not trained on: add them, fit them, and score those that a run held out."""
 
 import copy
+import dataclasses
 import warnings
 from collections.abc import Mapping
 from typing import Any, cast
 
 import torch
 from lightning.pytorch import Trainer
+from torch import Tensor
 
 from cross_learning.core.methods.auto.networks import Sites
 from cross_learning.core.spec import DataSpec
@@ -69,22 +71,54 @@ def adapt(model: TrainableModel, data: Any, epochs: int) -> list[str]:
         )
     if known:
         cast(Sites, model.tasks).layer.check_has_sums()
-        if 2 * (again := int(torch.isin(ids := data.sample_ids("train"), model.seen.trained_on).sum())) > len(ids):
-            warnings.warn(
-                f"{again} rows equal ones that the model has learnt from, and count again. Give only new rows.",
-                stacklevel=3,
-            )
+        _warn_of_repeats(model, data)
     run = (model.seen.split, model.position, model.history, model.collapse, model.method.finished, model.intervals)
     new, model.method.finished = add_domains(model, data), model.tasks is None or updates
     if feed:
         feed.attach(model, model.device)
         (model.method.update if updates else model.method.begin)(epoch_over(model, feed))
-        model.seen.trained_on = torch.cat([model.seen.trained_on, data.sample_ids("train")]).unique()
+        model.seen.add(data.sample_ids("train"))
     if not model.method.finished:
         _train(model, data, epochs)
     model.seen.split, model.position, model.history, model.collapse, model.method.finished, model.intervals = run
     model.spec.counts = [counts.get(name, 0) + given.get(name, 0) for name in model.spec.domains]
     return new
+
+
+def _warn_of_repeats(model: TrainableModel, data: Managed) -> None:
+    if 2 * (again := int(model.seen.includes(ids := data.sample_ids("train")).sum())) > len(ids):
+        note = f"{again} rows equal ones that the model has learnt from, and count again. Give only new rows."
+        warnings.warn(note, stacklevel=4)
+
+
+def update_sites(model: TrainableModel, data: Managed, names: set[str]) -> Tensor | None:
+    """`adapt` for data whose sites have these names, at a cost that hardly grows with the number of other sites.
+
+    Returns the model's index of each of the data's domains. Unless it has a site layer and knows all the sites by these
+    very spellings, this does nothing and returns None.
+    """
+    folded = {name.casefold() for name in names}
+    places = [t for t, name in enumerate(model.spec.domains) if name.casefold() in folded]
+    own = {key: [model.spec[key][t] for t in places] for key in ("domains", "counts")}
+    if not (isinstance(model.tasks, Sites) and names <= set(own["domains"])):
+        return None
+    model.tasks.layer.check_has_sums()
+    view, feed, sites = copy.copy(model), ManagedFeed(data), torch.tensor(places, device=model.device)
+    view.spec = DataSpec.of(model.spec | own)  # the same networks, of which the data sees only these sites
+    data.use_all_for("train")
+    feed.attach(view, model.device)
+    _warn_of_repeats(model, data)
+    collect = epoch_over(view, feed).collect
+
+    def collect_for_model(stage: str, values_of: Any) -> Any:
+        return collect(stage, lambda step: values_of(dataclasses.replace(step, domains=sites[step.domains])))
+
+    model.method.update(dataclasses.replace(epoch_over(view, feed), collect=collect_for_model))
+    model.seen.add(data.sample_ids("train"))
+    model.spec.counts = counts = list(model.spec.counts)
+    for place, count in zip(places, data.spec["counts"], strict=True):
+        counts[place] += count
+    return sites
 
 
 def _train(model: TrainableModel, data: Any, epochs: int) -> None:

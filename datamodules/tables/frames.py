@@ -51,6 +51,8 @@ def from_frame(frame: pd.DataFrame, required: Sequence[str], path: Path | str = 
 
 
 def _typed(column: pd.Series) -> tuple[str, pa.Array]:
+    if column.dtype == np.float64:  # the usual case, which is many times faster so
+        return "number", pa.array(column.to_numpy())
     if isinstance(column.dtype, pd.SparseDtype):
         column = column.sparse.to_dense()
     if isinstance(column.dtype, pd.PeriodDtype):

@@ -140,8 +140,9 @@ class TableDataModule(SplitDataModule):
             self.hparams.update(merge_spellings=rules.merge_spellings, missing=rules.stored()["missing"])
             self._forget("spec", "_source", "_split", "_samples", "_stages", "_order")
         asked = (*map(spec.get, _READ_BY), rules)
+        is_first = self._model_spec is None and not self._read_for_model and self._only_stage != "train"
         with contextlib.suppress(DataError):  # a few rows may be readable only with the model's help
-            if self._model_spec is None and not self._read_for_model and asked[:-1] == (*map(self.spec.get, _READ_BY),):
+            if is_first and asked[:-1] == (*map(self.spec.get, _READ_BY),):
                 self._read_for_model = (asked, self._source)
         if self._read_for_model and self._read_for_model[0] == asked:
             return self._read_for_model[1]

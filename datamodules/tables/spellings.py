@@ -126,6 +126,8 @@ def read_names(
 ) -> Names:
     """Read a column of names, with a note on what was merged. `known` are a model's names, which go first."""
     rules, column = table.rules, table.distinct(name)
+    if rules.row_by_row and set(known).issuperset(column.texts):  # then the other names, maybe very many, do not matter
+        known = list(column.texts)
     in_context = rules.merge_spellings and rules.reader.names_in_context and fold is None
     apart = _where_case_matters(table, column, known, table.sites) if in_context else set()
     markers = markers_in(table, name, role, known)

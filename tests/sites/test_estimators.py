@@ -91,6 +91,16 @@ def test_adapt_takes_a_known_sites_rows_in_any_portions_and_leaves_the_others(un
         at_once.adapt(more, "y")
 
 
+def test_a_site_takes_rows_alike_under_its_own_spelling_and_another(uneven):
+    more = table([3, 4], seed=3)[0].replace({"s0": "s20", "s1": "s7"})
+    exact, other = (
+        copy.deepcopy(uneven).adapt(rows, "y") for rows in (more, more.assign(site=more["site"].str.upper()))
+    )
+    assert exact.predict_interval(more) == pytest.approx(other.predict_interval(more))
+    pd.testing.assert_frame_equal(exact.differences(), other.differences(), atol=1e-5)
+    assert exact.module_.spec == other.module_.spec
+
+
 def test_five_rows_place_a_site_that_lies_far_from_all_others():
     far = table([505], seed=1)[0].assign(site="far").eval("y = y + 10")
     model = regressor().fit(table([30] * 20, 0.1)[0], "y").adapt(far[:5], "y")
