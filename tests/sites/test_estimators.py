@@ -13,6 +13,7 @@ import statsmodels.formula.api as smf
 import torch
 
 from cross_learning import CrossLearningClassifier, CrossLearningRegressor, UsageError, cli
+from cross_learning.core.methods.auto import method
 from datamodules.errors import DataError
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*unknown sites")
@@ -99,6 +100,15 @@ def test_a_site_takes_rows_alike_under_its_own_spelling_and_another(uneven):
     assert exact.predict_interval(more) == pytest.approx(other.predict_interval(more))
     pd.testing.assert_frame_equal(exact.differences(), other.differences(), atol=1e-5)
     assert exact.module_.spec == other.module_.spec
+
+
+@pytest.mark.parametrize("guarded", [True, False])
+def test_one_outlier_does_not_free_the_layers_coefficient_of_its_rare_category(guarded, monkeypatch):
+    if not guarded:
+        monkeypatch.setattr(method, "_OUTLYING", 1e9)
+    rows = table([100] * 6)[0].assign(kind=["rare", *np.resize([*"ab"], 599)])
+    model = regressor(max_epochs=1).fit(rows.assign(y=rows["y"] + 15 * (rows["kind"] == "rare")), "y")
+    assert (model.module_.central.shared.weights[0, 2:5].abs().max() < 0.3) == guarded
 
 
 def test_five_rows_place_a_site_that_lies_far_from_all_others():

@@ -30,6 +30,7 @@ from cross_learning.core.targets.per_row import Classes, Counts, LabelSets, Numb
 from cross_learning.errors import require
 
 _SOLVE_EVERY, _FIRST_ROUNDS, _LATER_ROUNDS, _LAST_ROUNDS, _LINEAR_ROUNDS = 10, 4, 2, 10, 200
+_OUTLYING = 3.0  # root mean squares of the error
 _LEAST_GAIN = 2e-3  # of the networks' held-out score, for an epoch to count as an improvement
 
 
@@ -239,18 +240,30 @@ class Auto(Method):
             networks = self._of_networks(sample, centre.networks)
         mean = trees.lerp(networks, centre.share)
         centre.keep(gauge=torch.stack([mean.mean(0), (mean.std(correction=0) + 0.05 * centre.unit).expand_as(mean[0])]))
-        rows, own = centre.rows(sample.parts, sample.offsets, sample.sites, trees, networks), ranks.own_share()
-        device = "cpu" if trees.is_mps else trees.device  # which has no float64
-        start = Variances(*(self._run[name].to(device) for name in Variances._fields)) if "own" in self._run else None
-        outputs = None if start is None else layer(rows.take(own))[0].to(device)
-        targets, weights, *fields = (values[own].to(device) for values in (sample.targets, sample.weights, *rows))
-        fit = Fit(layer, centre.features.structure(self._epsilon), Rows(*fields), targets, weights, start, outputs)
-        self._run |= fit.run(rounds, 1e-5 if centre.linear else 3e-3)._asdict()
+        rows, weights = centre.rows(sample.parts, sample.offsets, sample.sites, trees, networks), sample.weights
+        if centre.likelihood.is_quadratic and not centre.linear:
+            # One outlier would free a whole block of columns, so outliers count for less while the multipliers move.
+            squares = (sample.targets - rows.centre - sample.of_levels(self._run["effects"].to(trees))).square().mean(1)
+            weights = weights * (_OUTLYING**2 * squares.mean() / squares).nan_to_num(1).clamp_max(1).square()
+        fit = self._fit_layer(rows, sample.targets, weights, rounds)
+        if self.finished and weights is not sample.weights:
+            fit = self._fit_layer(rows, sample.targets, sample.weights, 1)
         left_out = ranks.rows_of_all_ranks([{name: values.cpu() for name, values in fit.left_out().items()}])
         if centre.likelihood.is_quadratic:
             self.sites.spread.calibrate(left_out["outputs"][:, 0], left_out["errors"][:, 0], left_out["sites"])
         std = float(np.mean(self.model.target.std))
         self._remarks = reporting.remarks(layer, self.model.spec.domains, std, left_out)
+
+    def _fit_layer(self, rows: Rows, targets: Tensor, weights: Tensor, rounds: int) -> Fit:
+        """Go on from the last fit. Each rank sums its share of the rows."""
+        layer, own = self.sites.layer, ranks.own_share()
+        device = "cpu" if targets.is_mps else targets.device  # which has no float64
+        start = Variances(*(self._run[name].to(device) for name in Variances._fields)) if "own" in self._run else None
+        outputs = None if start is None else layer(rows.take(own))[0].to(device)
+        targets, weights, *fields = (values[own].to(device) for values in (targets, weights, *rows))
+        fit = Fit(layer, self.centre.features.structure(self._epsilon), Rows(*fields), targets, weights, start, outputs)
+        self._run |= fit.run(rounds, 1e-5 if self.centre.linear else 3e-3)._asdict()
+        return fit
 
     # New rows
 
