@@ -99,6 +99,7 @@ def from_loaders(kind, ranks):
     options = {"epsilon": 1e-6, "lr": 0.02, "warm_start": 0.4, "metric": ["accuracy_mean", MulticlassAUROC(3)]}
     if kind == "masks":
         domains, options = masks((6, 4, 6), (13, 7, 1)), options | {"network": segmenter(3), "ignore_index": 255}
+        options["warm_start"] = 0  # after which the steps would be too small to reach epsilon
     else:
         domains, options = tensors((13, 7, 1)), options | {"classes": 3, "constraint_evaluation": kind}
     # Lightning would shuffle the training samples, which one process does not.
