@@ -14,16 +14,17 @@ import torch
 from cross_learning.training.checkpoints import KEY, read_checkpoint
 
 FIT = """
-    fit --trainer.accelerator cpu --trainer.devices 2 --trainer.strategy ddp --trainer.enable_progress_bar false
+    fit --trainer.accelerator cpu --trainer.devices 2 --trainer.enable_progress_bar false
     --model.epsilon 0.02 --model.warm_start 0.05 --checkpoint_minutes 0 --ckpt_path last
 """
 NETWORK = "{class_path: mlp, init_args: {dropout: 0.2}}"
 
 
-def start(work: Path, name: str, epochs: int) -> subprocess.Popen[bytes]:
+def start(work: Path, name: str, epochs: int, strategy: str) -> subprocess.Popen[bytes]:
     """The job saves after every step, so that many kills land in a write."""
     options = ["--model.network", NETWORK, "--trainer.max_epochs", str(epochs), "--trainer.default_root_dir", str(work)]
     command = [sys.executable, "-m", "cross_learning", *FIT.split(), *options, "--name", name]
+    command += ["--trainer.strategy", strategy]
     environment = os.environ | {"OMP_NUM_THREADS": "1"}
     return subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL, start_new_session=True)
 
@@ -33,6 +34,7 @@ def main(args: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("work", type=Path, help="a new folder")
     parser.add_argument("--kills", type=int, default=50)
+    parser.add_argument("--strategy", choices=("ddp", "domain_parallel"), default="ddp")
     options = parser.parse_args(args)
     options.work.mkdir(parents=True)
     last, epochs = options.work / "killed" / "checkpoints" / "last.ckpt", options.kills + 1
@@ -42,7 +44,7 @@ def main(args: list[str] | None = None) -> None:
         return last.stat().st_mtime_ns if last.exists() else 0
 
     for kill in range(options.kills):
-        before, job = stamp(), start(options.work, "killed", epochs)
+        before, job = stamp(), start(options.work, "killed", epochs, options.strategy)
         while stamp() == before:
             if job.poll() is not None:
                 raise SystemExit(f"The job ended with {job.returncode} before kill {kill}.")
@@ -57,7 +59,7 @@ def main(args: list[str] | None = None) -> None:
         position = read_checkpoint(last)[KEY]["position"]
         print(f"kill {kill + 1}: epoch {position[0]}, step {position[1]}", flush=True)
     for name in ("killed", "whole"):
-        if start(options.work, name, epochs).wait():
+        if start(options.work, name, epochs, options.strategy).wait():
             raise SystemExit(f"The {name} job failed.")
     killed, whole = (read_checkpoint(options.work / name / "checkpoints" / "last.ckpt") for name in ("killed", "whole"))
     torch.testing.assert_close(killed["state_dict"], whole["state_dict"], rtol=0, atol=0)

@@ -21,6 +21,8 @@ def place_in_run(trainer: Trainer | None, training: bool) -> dict[str, Any]:
     if trainer is None:
         return {}
     place: dict[str, Any] = {"rank": trainer.global_rank, "ranks": trainer.world_size}
+    if owners := getattr(trainer.lightning_module, "owners", None):
+        place = {"own": np.equal(owners, trainer.global_rank)}
     if training:
         module, fresh = trainer.lightning_module, (trainer.current_epoch, 0)
         place["seed"] = getattr(module, "seed", 0)
@@ -46,7 +48,7 @@ class Loaders:
     ) -> Iterable[Batch]:
         """A loader of the sampler's steps."""
         if self.on_device is None or self._inputs is not inputs or self.on_device.device != device:
-            fits = getattr(inputs, "nbytes", np.inf) <= room_on(device)
+            fits = sampler.own is None and getattr(inputs, "nbytes", np.inf) <= room_on(device)
             self._inputs, self.on_device = inputs, torch.tensor(inputs[:], device=device) if fits else None
         resident, pin = self.on_device is not None, device.type == "cuda"
         batches = Batches(samples, None if resident else inputs, sampler)

@@ -35,6 +35,7 @@ class EpochSampler(DistributedSampler):
         rows: The samples' indices, ordered by domain.
         counts: How many of them each domain has. A domain with none is in no step.
         start: The epoch and the step at which to resume.
+        own: Whether each domain is this rank's. It then takes all their rows of each step, and no others.
     """
 
     def __init__(
@@ -47,16 +48,36 @@ class EpochSampler(DistributedSampler):
         rank: int = 0,
         ranks: int = 1,
         start: tuple[int, int] = (0, 0),
+        own: np.ndarray | None = None,
     ) -> None:
         super().__init__(rows, num_replicas=ranks, rank=rank, shuffle=False, seed=seed)  # type: ignore[arg-type]
         self.rows, self.counts, self.training, self.start, self.epoch = rows, counts, training, start, start[0]
-        self.steps = math.ceil(len(rows) / max(batch_size, self._smallest_batch()))
+        self.own, self.steps = own, math.ceil(len(rows) / max(batch_size, self._smallest_batch()))
 
     def _smallest_batch(self) -> int:
         return 1
 
     def __len__(self) -> int:
         return self.steps
+
+    def __iter__(self) -> Iterator[Step]:
+        return self._steps() if self.own is None else self._own_rows(self.own)
+
+    def _steps(self) -> Iterator[Step]:
+        raise NotImplementedError
+
+    def _own_rows(self, own: np.ndarray) -> Iterator[Step]:
+        """A rank with no row in a step still takes part, with one of weight 0."""
+        first, spare = (
+            int((own * (1 + (self.counts > 0))).argmax()),
+            self.rows[np.repeat(own, self.counts).argmax(), None],
+        )
+        for indices, weights, sizes, seed in self._steps():
+            seed = seed and (*seed[:-1], first)
+            if (mine := np.repeat(own, sizes)).any():
+                yield Step(indices[mine], weights[mine], (own * sizes).tolist(), seed)
+            else:
+                yield Step(spare, np.zeros(1, np.float32), [int(t == first) for t in range(len(own))], seed)
 
     def _steps_left(self) -> list[tuple[int, tuple[int, ...] | None]]:
         """The steps of this epoch that are still to come, each with its seed."""
@@ -93,7 +114,7 @@ class StepSampler(EpochSampler):
         slots, steps = np.divmod(np.repeat(np.arange(len(short)), short), self.steps)
         return steps, padded[slots], place_among_equals(slots) % self.counts[padded[slots]], np.zeros(len(steps))
 
-    def __iter__(self) -> Iterator[Step]:
+    def _steps(self) -> Iterator[Step]:
         rows, firsts = self.rows.copy(), np.cumsum(self.counts) - self.counts
         if self.training:
             rng, several = np.random.default_rng([self.seed, self.epoch]), self.counts > 1
@@ -113,7 +134,7 @@ class StepSampler(EpochSampler):
 class RowSampler(EpochSampler):
     """Cuts a shuffle of all rows into steps of nearly equal size, whatever their domains. `sizes` is an array."""
 
-    def __iter__(self) -> Iterator[Step]:
+    def _steps(self) -> Iterator[Step]:
         count, domains = len(self.rows), np.repeat(np.arange(len(self.counts)), self.counts)
         order = np.random.default_rng([self.seed, self.epoch]).permutation(count) if self.training else np.arange(count)
         weights = (self.steps / self.counts[domains] if self.training else np.ones(count)).astype(np.float32)

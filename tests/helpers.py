@@ -17,6 +17,7 @@ from datamodules import DomainDataModule
 
 QUICK = "--trainer.accelerator cpu --trainer.max_epochs 2 --model.network mlp"
 IMAGES = f"{QUICK} --data.root images --data.image_size 8"
+OFFICE_HOME = ("Art", "Clipart", "Product", "Real World")
 
 
 def picture(name, colour=0):

@@ -11,6 +11,8 @@ from cross_learning import FunctionalCrossLearning, Method, Metric, SummedMetric
 class Proximal(Method):
     """Minimises sum_t loss_t + strength / 2 * |theta_t - theta_g|^2."""
 
+    splits_by_domain = True
+
     def __init__(self, strength: float = 0.1):
         self.strength = strength
 
@@ -24,7 +26,7 @@ class Proximal(Method):
 
     @torch.no_grad()
     def after_epoch(self, epoch):
-        return {"squared_distance": float(self.squared_distance())}
+        return {"squared_distance": float(self.model.over_all_domains(self.squared_distance()))}
 
 
 class MedianError(Metric):

@@ -55,7 +55,7 @@ def _evaluate(command: str, stage: str, args: Sequence[str]) -> None:
     runs.say(*changes.values(), describe_devices(trainer))
     held_out: dict[str, float] = {}
     if (managed := networks and isinstance(data, Managed)) and stage == "test":
-        data, held_out = _score_held_out(model.to(trainer.strategy.root_device), data)
+        data, held_out = _score_held_out(model, data, trainer.strategy.root_device)
         _prepare_other_data(model, data, stored.get("data", {}).get("init_args", {}))
     with ending_ranks(trainer):
         getattr(trainer, command)(model, datamodule=data, verbose=False)
@@ -105,7 +105,7 @@ def _store_scores(file: Path, stage: str, scores: dict[str, float]) -> None:
     print(f"Metrics: {file}{lost}")
 
 
-def _score_held_out(model: DomainModule, data: Any) -> tuple[Any, dict[str, float]]:
+def _score_held_out(model: DomainModule, data: Any, device: torch.device) -> tuple[Any, dict[str, float]]:
     """Print the scores of the domains that the run held out. Return the data that is left for `test`, and those."""
     data.adopt(model.spec, new_domains=True)
     if not data.domains_with_samples():  # so they are scored as any file of new domains is
@@ -120,7 +120,8 @@ def _score_held_out(model: DomainModule, data: Any) -> tuple[Any, dict[str, floa
         cause = "cannot be scored without a trained central network" if count else "has no test samples"
         runs.say(f"The held-out {some(names, 5)} {cause}.\n")
         return data, {}
-    scores, advice = model.score_held_out(data, all_samples), " cross-learning adapt adds held-out domains." * unknown
+    scores = model.to(device).score_held_out(data, all_samples)
+    advice = " cross-learning adapt adds held-out domains." * unknown
     runs.say(printing.held_out_table(model, {"central" if unknown else "test": scores}))
     runs.say(f"Scored on {count:,} samples.{advice}\n")
     return data, scores

@@ -22,6 +22,7 @@ from cross_learning.training.callbacks import RunCheckpoints
 from cross_learning.training.checkpoints import KEY
 from cross_learning.training.feeds import feed_of
 from cross_learning.training.module import DomainModule
+from cross_learning.training.parallel import deals_domains
 
 
 def _add_options(parser: Any) -> None:
@@ -79,7 +80,8 @@ def fit(args: Sequence[str]) -> None:
         return
     require(resumable, "This checkpoint has no optimizer, so it cannot be resumed. Name it as `start_from`.")
     model.check_trainer(trial)
-    if networks and (checkpoint or feed_of(data)):  # plain loaders are there only once the trainer has set them up
+    # Plain loaders, and a rank's share of the domains, are known only once the trainer has set up.
+    if networks and (checkpoint or feed_of(data)) and not deals_domains(trial):
         model.on_load_checkpoint(checkpoint) if checkpoint else model.build_for(data)
         model.check_trainer(trial)
     del checkpoint  # which keeps open a file that training will replace

@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from cross_learning.core.factories import Factory, build
+from cross_learning.core.factories import build
 from cross_learning.core.networks.building import checked, example_input, give_one_tensor, make_network, probe, takes
 from cross_learning.core.networks.pretrained import FrozenBackbone, is_pretrained, pretrained
 from cross_learning.core.networks.text import TextBackbone, TextNetwork, Tokenizer, text_encoder
 from cross_learning.core.spec import DataSpec, LoaderSpec, TableSpec
-from cross_learning.core.task_networks import TASK_NETWORKS, Stacked
+from cross_learning.core.task_networks import TASK_NETWORKS, Copies, Stacked
 from cross_learning.core.task_networks.base import TaskNetworks
 from cross_learning.errors import require
 
@@ -77,12 +77,14 @@ def _for_text(spec: TableSpec, option: Any, backbone: Any, outputs: int, seed: i
     return Assembly(checked(network, example, outputs), example, (spec.input_mean, spec.input_std), frozen, tokenizer)
 
 
-def make_tasks(made: Assembly, spec: DataSpec, option: Factory | None, has_central: bool) -> TaskNetworks:
-    """The domains' networks, each equal to the one that was made."""
-    stacked = spec.setdefault("stacked", Stacked.suits(made.network, spec.counts))
+def make_tasks(made: Assembly, spec: DataSpec, option: Any, has_central: bool, own: list[int] | None) -> TaskNetworks:
+    """The domains' networks, each equal to the one that was made. With `own`, only those need be whole."""
+    stacked = spec.setdefault("stacked", own is None and Stacked.suits(made.network, spec.counts))
     kind = option or ("stacked" if stacked else "copies")
     if kind == "stacked" and 0 in spec.counts:  # weight decay would move the domains that have no rows
         kind = "copies"
+    if kind == "copies":
+        return Copies(made.network, len(spec.domains), own=own)
     tasks = build(kind, "task_networks", TASK_NETWORKS, TaskNetworks, made.network, len(spec.domains), made.example)
     require(
         has_central or not tasks.shares_central,

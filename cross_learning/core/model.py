@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from cross_learning.core import ranks
 from cross_learning.core.assembly import Assembly
 from cross_learning.core.distances import Distance
 from cross_learning.core.intervals import NINETY, Bounds, Intervals
@@ -50,6 +51,10 @@ class DomainNetworks(nn.Module):
         self.pooled = False
         """The opposite of `separated`, kept on the host so that a step never waits for the device."""
         self.intervals: Intervals | None = None
+        self.owners: list[int] | None = None
+        """The rank that holds each domain, under the strategy domain_parallel."""
+        self.own_domains: list[int] = []
+        """Those that this rank holds, which otherwise are all."""
 
     def hold(self, made: Assembly, tasks: TaskNetworks | None, has_central: bool) -> None:
         """Take on new networks, for the present `spec` and `target`."""
@@ -116,6 +121,20 @@ class DomainNetworks(nn.Module):
         if self.tasks is None or not self.shared_is_fixed:
             return []
         return self.tasks.shared_parts() if self.central is None else [self.central, *self.tasks.shared_parts()]
+
+    def private_names(self) -> dict[str, int]:
+        """The rank of each weight and buffer that one rank alone holds."""
+        owners = dict(zip(self.tasks.private_parts(), self.owners, strict=False)) if self.owners and self.tasks else {}
+        return {
+            name: owners[part]
+            for prefix, part in self.named_modules()
+            if part in owners
+            for name, _ in (*part.named_parameters(prefix, True, False), *part.named_buffers(prefix, True, False))
+        }
+
+    def over_all_domains(self, total: Tensor) -> Tensor:
+        """Complete a sum over `own_domains` by those of the other ranks. It takes no gradient there."""
+        return ranks.sum_over_ranks(total) if self.owners else total
 
     def tensor(self, values: Any) -> Tensor:
         """Values on the networks' device, in the dtype of the losses."""

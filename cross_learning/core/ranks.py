@@ -1,13 +1,20 @@
 """Sums and rows over all ranks of a job. In one process they change nothing."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from cross_learning.errors import UsageError
+
 _several = False
+
+
+class _RefusedOnAllRanks(UsageError):
+    pass
 
 
 def work_together(ranks: int) -> None:
@@ -38,7 +45,24 @@ def of_all_ranks(value: Any) -> list[Any]:
     by_rank = [value] * (dist.get_world_size() if _several else 1)
     if _several:
         dist.all_gather_object(by_rank, value)
+    for rank, error in enumerate(by_rank):
+        if isinstance(error, UsageError):
+            raise _RefusedOnAllRanks(
+                error if all(str(own) == str(error) for own in by_rank) else f"Rank {rank}: {error}"
+            )
     return by_rank
+
+
+@contextlib.contextmanager
+def refusing_together() -> Iterator[None]:
+    """Raise any rank's `UsageError` on all of them. Within this, ranks may meet only in `of_all_ranks`."""
+    try:
+        yield
+    except UsageError as error:
+        if _several and not isinstance(error, _RefusedOnAllRanks):
+            of_all_ranks(UsageError(str(error)))
+        raise
+    of_all_ranks(None)
 
 
 def rows_of_all_ranks(parts: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:

@@ -75,14 +75,6 @@ def tagged(tag: str, names: Sequence[str], values: Iterable[float]) -> dict[str,
     return {f"{tag}/{name}": float(value) for name, value in zip(names, values, strict=False) if math.isfinite(value)}
 
 
-def score_of(metric: Metric, predictions: Tensor, targets: Tensor) -> float:
-    """One score of these rows, all in one stratum."""
-    if not isinstance(metric, SummedMetric):
-        return metric.score(predictions, targets)
-    sums = {name: np.array([float(values.sum())]) for name, values in metric.terms(predictions, targets).items()}
-    return float(metric.from_sums(sums | {"count": np.array([len(targets)])}))
-
-
 def merit(metric: Metric, tag: str, predictions: Tensor, targets: Tensor, domains: Tensor, strata: int) -> float:
     """The score that a tag names, with its sign turned so that higher is better."""
     values, count = {"predictions": predictions, "targets": targets, "domains": domains}, int(domains.max()) + 1

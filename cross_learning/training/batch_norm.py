@@ -7,6 +7,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from cross_learning.core.model import DomainNetworks
 from cross_learning.errors import require
+from cross_learning.training.distributed import averaged_ranks
 from cross_learning.training.lightning_internals import syncs_batch_norm
 
 _LEAST_ROWS = 8
@@ -16,8 +17,16 @@ def _layers(network: nn.Module | None) -> list[nn.Module]:
     return [] if network is None else [layer for layer in network.modules() if isinstance(layer, _BatchNorm)]
 
 
-def check_conversion(model: nn.Module, trainer: Trainer) -> None:
+def shared_layers(model: DomainNetworks) -> list[nn.Module]:
+    """Those that are no single domain's."""
+    private = {layer for part in (model.tasks.private_parts() if model.tasks else ()) for layer in _layers(part)}
+    return [layer for layer in _layers(model) if layer not in private]
+
+
+def check_conversion(model: DomainNetworks, trainer: Trainer) -> None:
     """Refuse sync_batchnorm for layers that do more than normalise, since torch's converter drops the rest."""
+    synced = syncs_batch_norm(trainer) or any(isinstance(layer, nn.SyncBatchNorm) for layer in _layers(model))
+    require(not (synced and model.owners), "domain_parallel joins BatchNorm's rows itself. Leave `sync_batchnorm` out.")
     for layer in _layers(model) if syncs_batch_norm(trainer) else ():
         require(
             type(layer).forward in (_BatchNorm.forward, nn.SyncBatchNorm.forward),
@@ -28,7 +37,7 @@ def check_conversion(model: nn.Module, trainer: Trainer) -> None:
 
 def warn_of_few_rows(model: DomainNetworks, trainer: Trainer) -> None:
     """Warn if a BatchNorm layer that trains sees too few rows in a step for its statistics."""
-    counts, ranks = [count for count in model.spec.counts if count], trainer.world_size
+    counts, ranks = [count for count in model.spec.counts if count], averaged_ranks(model)
     steps, by_domain = (
         trainer.num_training_batches,
         model.tasks is not None and model.tasks.whole_copies and _layers(model.tasks),

@@ -14,24 +14,30 @@ from cross_learning.core import ranks
 from cross_learning.core.task_networks.base import trainable
 from cross_learning.errors import require
 
+_SAME_DATA = "Give every rank the same data to divide, or its own loaders under `strategy` domain_parallel."
 
-def check_ranks_agree(own: Mapping[str, Any]) -> None:
+
+def check_ranks_agree(own: Mapping[str, Any], remedy: str = _SAME_DATA) -> None:
     """Refuse, on every rank, a job whose ranks describe their data differently."""
     first, *others = ranks.of_all_ranks(own)
     for rank, other in enumerate(others, 1):
-        for name in first.keys() | other.keys():
+        for name in {**first, **other}:
             require(
                 first.get(name) == other.get(name),
                 f"The ranks differ in their {name}: rank 0 has {str(first.get(name))[:200]}, and rank {rank} has "
-                f"{str(other.get(name))[:200]}. Give every rank the same data; DDP divides it among them.",
+                f"{str(other.get(name))[:200]}. {remedy}",
             )
+
+
+def sampler_of(loader: Any) -> Any:
+    """What chooses a loader's samples, if it has such a thing."""
+    batches = getattr(loader, "batch_sampler", None)
+    return getattr(loader if batches is None else batches, "sampler", None)
 
 
 def _padded_sampler(loader: Any) -> tuple[Any, int]:
     """A loader's sampler, if that repeats a sample on this rank to even out the ranks, and the samples without it."""
-    batches = getattr(loader, "batch_sampler", None)
-    sampler = getattr(loader if batches is None else batches, "sampler", None)
-    if sampler is None or type(sampler) not in (DistributedSampler, DistributedSamplerWrapper):
+    if type(sampler := sampler_of(loader)) not in (DistributedSampler, DistributedSamplerWrapper):
         return None, 0
     real = len(range(sampler.rank, len(sampler.dataset), sampler.num_replicas))
     return sampler if real < sampler.num_samples else None, real
@@ -62,13 +68,9 @@ def share_from_first(tensors: Iterable[Tensor], trainer: Trainer) -> None:
             dist.broadcast(tensor, src=0)
 
 
-def gather(tensor: Tensor, trainer: Trainer) -> Tensor:
-    """Stack every rank's tensor."""
-    if trainer.world_size == 1:
-        return tensor[None].clone()
-    parts = [torch.empty_like(tensor) for _ in range(trainer.world_size)]
-    dist.all_gather(parts, tensor)
-    return torch.stack(parts)
+def averaged_ranks(module: Any) -> int:
+    """How many ranks' gradients DDP averages. Ranks that hold their own domains add theirs up instead."""
+    return 1 if module.owners else module.trainer.world_size
 
 
 def backward(module: LightningModule, objective: Tensor) -> set[Tensor]:
@@ -76,7 +78,7 @@ def backward(module: LightningModule, objective: Tensor) -> set[Tensor]:
 
     DDP waits for a gradient of every parameter, so one that is unused would hang the job. Each gets a gradient of 0.
     """
-    if module.trainer.world_size == 1:
+    if averaged_ranks(module) == 1:
         module.manual_backward(objective)
         return set()
     used = _parameters_behind(objective)
@@ -87,7 +89,7 @@ def backward(module: LightningModule, objective: Tensor) -> set[Tensor]:
 
 def drop_unused_gradients(module: LightningModule, unused: set[Tensor]) -> None:
     """Remove the zero gradients of the parameters that no rank used, or weight decay and momentum would move them."""
-    if module.trainer.world_size > 1:
+    if averaged_ranks(module) > 1:
         parameters = trainable(module)
         users = torch.ones(len(parameters), device=module.device)
         for i, parameter in enumerate(parameters):
@@ -105,7 +107,7 @@ def spend_first_backward(module: LightningModule) -> None:
     DDP lays its gradients out anew after that pass. From three ranks on, the layout decides the order of the sums, so
     the first step after a resume would round differently from the same step of a run that never stopped.
     """
-    if module.trainer.world_size > 1:
+    if averaged_ranks(module) > 1:
         backward(module, torch.zeros((), device=module.device))
         module.zero_grad()
 

@@ -81,6 +81,10 @@ class Feed:
                     f"The data and the model differ in their {key} ({odd}). Use the run's data, {START_ANEW}"
                 )
 
+    def owners(self) -> Mapping[str, int]:
+        """Under domain_parallel: the ranks that alone have some domains' samples."""
+        raise UsageError("This datamodule's batches cannot be dealt out by domain. Give loaders, or `strategy` ddp.")
+
     def fingerprints(self) -> dict[str, Tensor]:
         """Those of each stage's samples, if the data gives any."""
         return dict.fromkeys(STAGES, torch.empty(0, dtype=torch.int64))
@@ -164,6 +168,9 @@ class ManagedFeed(Feed):
         self.data.use_embedder((lambda texts: encoder().embed(texts), backbone.width, backbone.identity()))
         if not backbone.calibrated:
             backbone.calibrate(self.data.training_embeddings())
+
+    def owners(self) -> Mapping[str, int]:
+        return {}
 
     def fingerprints(self) -> dict[str, Tensor]:
         return {stage: self.data.sample_ids(stage) for stage in STAGES}

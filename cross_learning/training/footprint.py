@@ -27,6 +27,7 @@ from cross_learning.core.task_networks.copies import Copies
 from cross_learning.errors import UsageError
 from cross_learning.memory import free_memory, release_unused_memory
 from cross_learning.training.optimization import Optimization
+from cross_learning.training.parallel import deals_domains
 
 _HOST = torch.device("cpu")
 _BYTES_PER_NUMBER = {"64-true": 8, "bf16-true": 2, "16-true": 2}
@@ -41,7 +42,7 @@ class Plan:
     device: torch.device
     bytes_per_number: int
     optimizer_states: float  # per trained number
-    ranks: int
+    ranks: int  # that hold the same networks
     ranks_on_device: int
 
     @classmethod
@@ -49,9 +50,8 @@ class Plan:
         """Read it off a trainer."""
         device, size = trainer.strategy.root_device, _BYTES_PER_NUMBER.get(trainer.precision, 4)
         sharing = trainer.num_devices if device.type == "cpu" else 1
-        return cls(
-            device, size, _optimizer_states(optimization, trainer), trainer.num_devices * trainer.num_nodes, sharing
-        )
+        ranks = 1 if deals_domains(trainer) else trainer.num_devices * trainer.num_nodes
+        return cls(device, size, _optimizer_states(optimization, trainer), ranks, sharing)
 
 
 def _optimizer_states(optimization: Optimization, trainer: Trainer) -> float:
@@ -107,23 +107,26 @@ def check_built(model: DomainNetworks, method: Method, plan: Plan) -> None:
     """Refuse networks that exist, if training them cannot fit."""
     there = [x for x in _tensors(model) if x.device == plan.device]
     there += [x.grad for x in there if x.is_leaf and x.grad is not None]
-    remedies = _remedies(method, model.backbone, copies=model.tasks is not None and model.tasks.whole_copies)
+    remedies = _remedies(method, model.backbone, model.tasks is not None and model.tasks.whole_copies, model.owners)
     _check_training(of_built(model, method), plan, _bytes(there), remedies)
 
 
-def check_copies(made: Assembly, spec: DataSpec, method: Method, option: Any, plan: Plan | None) -> None:
-    """Refuse a copy of the network for each domain, before any is made. Without a plan, only their weights must fit."""
+def check_copies(
+    made: Assembly, spec: DataSpec, method: Method, option: Any, plan: Plan | None, own: list[int] | None = None
+) -> None:
+    """Refuse a copy for each domain, or for a rank's `own`, before any is made. With no plan, only weights must fit."""
     built_in: Any = TASK_NETWORKS
     kind = option if isinstance(option, nn.Module) else resolve(option or "copies", "task_networks", built_in)
     if not getattr(getattr(kind, "func", kind), "whole_copies", False):
         return
-    counts, central, each = spec.counts, method.has_central, _numbers(trainable(made.network))
-    remedies = _remedies(method, made.backbone, copies=True)
+    counts = [spec.counts[t] for t in own] if own else spec.counts
+    central, each = method.has_central, _numbers(trainable(made.network))
+    remedies = _remedies(method, made.backbone, copies=True, dealt=own)
     if plan is not None:
         projects = central and isinstance(method, Parametric)
         footprint = Footprint(
             (len(counts) + central) * _numbers(_tensors(made.network)) + _numbers(_tensors(made.backbone)),
-            (sum(map(bool, counts)) + (central and not projects and 0 not in counts)) * each,
+            (sum(map(bool, counts)) + (central and not projects and 0 not in spec.counts)) * each,
             projects * len(counts) * each,
         )
         there = _bytes(x for x in _tensors(made.network, made.backbone) if x.device == plan.device)
@@ -154,10 +157,12 @@ def _too_little_room(needed: int, there: int, device: torch.device) -> int | Non
     return room if room < needed else None
 
 
-def _remedies(method: Method, backbone: nn.Module | None, copies: bool) -> list[str]:
+def _remedies(method: Method, backbone: nn.Module | None, copies: bool, dealt: object) -> list[str]:
     suits = method.has_central and not isinstance(method, Parametric)
     other = "" if suits else " and the functional method with a finite `epsilon`"
     remedies = [f"share one network among the domains, by `task_networks` adapters{other}"] if copies else []
+    if copies and method.splits_by_domain:
+        remedies.append("use more `devices`" if dealt else "deal the domains to devices, by `strategy` domain_parallel")
     return remedies if backbone else [*remedies, "freeze a pretrained network as `backbone`"]
 
 

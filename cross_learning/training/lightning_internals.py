@@ -1,14 +1,20 @@
 """Every use of Lightning's private state. Check these first when raising the bound on its version."""
 
 import copy
+import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch import Trainer
 from lightning.pytorch.core.optimizer import _configure_optimizers
+from lightning.pytorch.overrides.distributed import _sync_module_states
 from lightning.pytorch.tuner.lr_finder import _LRCallback
 from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import DataLoader
+
+from cross_learning.core import ranks
+from cross_learning.errors import require
 
 _COUNTERS = ("ready", "started", "processed", "completed")
 
@@ -47,6 +53,48 @@ def prepare_loaders_with(trainer: Trainer, change: Callable[[Any], Any]) -> None
     """Have each loader changed once it has this rank's sampler, and before its workers start."""
     strategy: Any = trainer.strategy
     strategy.process_dataloader = lambda loader: change(type(strategy).process_dataloader(strategy, loader))
+
+
+class _AsLongAsAnyRanks(CombinedLoader):
+    """The shorter loaders start again until the longest of all ranks ends."""
+
+    def __iter__(self) -> Any:
+        cycle: Any = super().__iter__()._iterator
+        cycle._consumed.append(False)  # so it never ends, and Lightning stops at its length
+        self._lengths = ranks.of_all_ranks(sized_len(cycle))
+        require(all(self._lengths), "Some loaders have no length. Give the Trainer limit_train_batches as an epoch's.")
+        return self
+
+    def __len__(self) -> int:
+        return max(self._lengths)
+
+
+def keep_loaders_whole(trainer: Trainer) -> None:
+    """Have Lightning serve each rank's own loaders undivided, whatever their number and their lengths."""
+    source: Any = trainer.fit_loop._data_source
+
+    def train_loaders() -> Any:
+        if isinstance(given := type(source).dataloader(source), CombinedLoader):
+            require(given._mode == "max_size_cycle", "domain_parallel cycles the shorter loaders. Give a plain dict.")
+            given = given.iterables
+        return _AsLongAsAnyRanks(given, "max_size_cycle") if isinstance(given, Mapping) else given
+
+    def setup_data(loop: Any) -> None:
+        vars(trainer.strategy)["reduce"] = lambda length, **_: length  # or ranks would meet once for each loader
+        try:
+            type(loop).setup_data(loop)
+        finally:
+            del trainer.strategy.reduce
+
+    source.dataloader, trainer._accelerator_connector.use_distributed_sampler = train_loaders, False
+    for loop in _loops(trainer).values():
+        loop.setup_data = functools.partial(setup_data, loop)
+
+
+def share_all_but(model: Any, names: Iterable[str]) -> None:
+    """Give every rank rank 0's tensors but these. Lightning leaves them out too, before it scores or predicts."""
+    model._ddp_params_and_buffers_to_ignore = list(names)
+    _sync_module_states(model)
 
 
 def apart(loader: Any) -> Iterable[Any]:

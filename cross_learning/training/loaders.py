@@ -21,11 +21,13 @@ from cross_learning.core.spec import DataSpec
 from cross_learning.core.step import Joined, Step
 from cross_learning.errors import UsageError, require
 from cross_learning.training import lightning_internals as internals
-from cross_learning.training.distributed import check_ranks_agree, is_padding, unpad
+from cross_learning.training.distributed import check_ranks_agree, is_padding, sampler_of, unpad
 from cross_learning.training.feeds import START_ANEW, Feed
+from cross_learning.training.parallel import deals_domains
 
 _BATCHES_TO_COUNT_CLASSES = 8
 _EMPTY = "has no batch. Give it samples, or with drop_last a smaller batch_size."
+_SAME_TARGETS = "Give every rank targets of one kind, and the model their `classes`."
 
 
 class LoaderFeed(Feed):
@@ -36,6 +38,7 @@ class LoaderFeed(Feed):
     def __init__(self, trainer: Trainer) -> None:
         super().__init__(None)
         self._trainer, self._given = trainer, internals.given_loaders(trainer)
+        self._owners = _owners_of(self._given) if deals_domains(trainer) else None
         for stage, loaders in self._given.items():
             require(
                 isinstance(loaders, Mapping) and loaders,
@@ -48,9 +51,14 @@ class LoaderFeed(Feed):
                     f"The {stage} data of {name!r} is a {type(loader).__name__}. Wrap it in a DataLoader.",
                 )
                 require(stage != "train" or sized_len(loader) != 0, f"The training loader of {name!r} {_EMPTY}")
-        if trainer.world_size > 1:
+        if self._owners is not None:
+            internals.keep_loaders_whole(trainer)
+        elif trainer.world_size > 1:
             check_ranks_agree({f"{stage} domains": sorted(map(str, own)) for stage, own in self._given.items()})
             internals.prepare_loaders_with(trainer, unpad)
+
+    def owners(self) -> Mapping[str, int]:
+        return self._owners or {}
 
     def describes(self, task: str) -> bool:
         return task in ("fit", "validate")
@@ -58,19 +66,30 @@ class LoaderFeed(Feed):
     def describe(self, options: Mapping[str, Any], earlier: DataSpec | None = None) -> Mapping[str, Any]:
         stage, loaders = next(iter(self._given.items()))
         if earlier is not None:
-            return spec_with_domains(earlier, loaders)
+            return self._of_all_ranks(spec_with_domains(earlier, loaders))
         classes = options["classes"] or []
         classes = list(map(str, range(classes) if isinstance(classes, int) else classes))
         listed = [] if classes else _listed_classes(loaders)
-        batches = self._first_batches(stage, not (classes or listed or isinstance(options["network"], nn.Module)))
+        must_count = not (classes or listed or isinstance(options["network"], nn.Module))
+        batches = self._first_batches(stage, must_count)
         with torch.random.fork_rng(devices=[]):
             spec = infer_spec(batches, {**options, "classes": classes, "listed_classes": listed})
         each = " for each element" * spec.dense
         rank_zero_info(f"The targets are read as {spec.target_kind or 'those of your loss'}{each}.")
         spec.unsized = not all(map(_length, loaders.values()))
         spec.numbered = all(isinstance(name, int) for name in loaders)
-        by_rank = ranks.of_all_ranks(spec_with_domains(spec, loaders))
-        return max(by_rank, key=lambda own: own["num_outputs"])  # each rank has seen other batches
+        named = "as counted" if must_count and spec.classes else spec.classes or spec.labels or spec.num_outputs
+        if self._owners:
+            check_ranks_agree({"targets": spec.target_kind, "classes": named, "batches": spec.fields}, _SAME_TARGETS)
+        return self._of_all_ranks(spec_with_domains(spec, loaders))
+
+    def _of_all_ranks(self, spec: dict[str, Any]) -> dict[str, Any]:
+        by_rank = ranks.of_all_ranks(spec)
+        spec = max(by_rank, key=lambda own: own.get("num_outputs", 0))  # each rank has seen other batches
+        if not self._owners:
+            return spec
+        spec = spec | {key: [value for own in by_rank for value in own[key]] for key in ("domains", "counts")}
+        return spec | {"unsized": True} if any(own.get("unsized") for own in by_rank) else spec
 
     def _first_batches(self, stage: str, must_count: bool) -> dict[str, list[Any]]:
         """One of each domain, or a few if the number of classes must be read off them: up to a quarter of them."""
@@ -103,6 +122,7 @@ class LoaderFeed(Feed):
                     f"The {stage} loaders have the domain {unknown[0]!r}, and the training data had only "
                     f"{list(known)[:20]}. Correct the name, train on that domain too, or add it with adapt."
                 )
+            names |= {name for name, rank in self.owners().items() if rank != self._trainer.global_rank}
             missing = [name for name in known if known[name] and name not in names and stage == "train"]
             require(not missing, f"The training loaders lack {missing[:20]}. Add them, {START_ANEW}")
         require(model.tokenizer is None, "The model was trained on a table with text. Give it a TableDataModule.")
@@ -160,6 +180,26 @@ class LoaderFeed(Feed):
         for name, batch in self._batches(stage, loaders, limits):
             read[name] += 1
             yield self._step(model, stage, {name: batch}, read[name])
+
+
+def _owners_of(given: Mapping[str, Any]) -> dict[str, int]:
+    """The rank that has each domain's loaders."""
+    loaders = [(stage, *pair) for stage, own in given.items() if isinstance(own, Mapping) for pair in own.items()]
+    for _, name, loader in loaders:
+        parts = getattr(sampler_of(loader), "num_replicas", 1)
+        require(parts == 1, f"One rank must read all of {name!r}. Remove its DistributedSampler.")
+    by_rank = ranks.of_all_ranks([(stage, name) for stage, name, loader in loaders if sized_len(loader) != 0])
+    stages, owners = {stage for own in by_rank for stage, _ in own}, dict[str, int]()
+    for rank, own in enumerate(by_rank):
+        lacking = min(stages - {stage for stage, _ in own}, default=None)
+        require(not lacking, f"Rank {rank} has no {lacking} batches. Give each rank a domain, or use fewer `devices`.")
+        for name in (str(name) for _, name in own if name is not None):
+            require(
+                owners.setdefault(name, rank) == rank,
+                f"The domain {name!r} is given to ranks {owners[name]} and {rank}. Give each rank only its own, as in "
+                "names[trainer.global_rank :: trainer.world_size], or use `strategy` ddp.",
+            )
+    return owners
 
 
 def spec_with_domains(spec: DataSpec, loaders: Mapping[Any, Any]) -> dict[str, Any]:

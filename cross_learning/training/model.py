@@ -10,7 +10,9 @@ import torch
 from lightning.pytorch import Trainer
 
 from cross_learning import migrate
+from cross_learning.core import ranks
 from cross_learning.core.assembly import assemble, make_tasks
+from cross_learning.core.dealing import deal, hollow, require_whole
 from cross_learning.core.distances import Distance
 from cross_learning.core.factories import UNSTORED, import_path, to_builtins
 from cross_learning.core.intervals import Intervals
@@ -54,6 +56,7 @@ class TrainableModel(DomainNetworks, StoredModule):
         self.collapse, self.seen = CollapseWatch(), SeenSamples()
         self._set_by_method: dict[str, Any] = {}
         self._training_plan: footprint.Plan | None = None
+        self._fixed_owners: dict[str, int] | None = None
         keep_method_state(self)
 
     @property
@@ -101,15 +104,47 @@ class TrainableModel(DomainNetworks, StoredModule):
         )
         self.target = make_target(spec, options["target"], options["loss"], to_builtins(options["class_weights"]))
         self.chosen_metrics, self.metric = choose_metrics(options["metric"], spec, self.target)
+        own = self._deal()
         with torch.random.fork_rng(devices=[]):
             made = assemble(spec, options["network"], options["backbone"], self.target.num_outputs, self.seed, download)
+            if own and download:  # in an unseeded script, each rank has been given other weights
+                ranks.of_all_ranks(None)  # where another rank's refusal arrives
+                for tensor in (*made.network.parameters(), *made.network.buffers()):
+                    tensor.data = self.trainer.strategy.broadcast(tensor.data.cpu()).to(tensor.device)
             if method.has_tasks:
-                footprint.check_copies(made, spec, method, options["task_networks"], self._training_plan)
-                tasks = make_tasks(made, spec, options["task_networks"], method.has_central)
+                footprint.check_copies(made, spec, method, options["task_networks"], self._training_plan, own)
+                tasks = make_tasks(made, spec, options["task_networks"], method.has_central, own)
         self.hold(made, tasks, method.has_central)
+        self._keep_own_domains()
         method.model = self
         method.setup()
         self.method_weights = method.weights
+
+    def _deal(self) -> list[int] | None:
+        """Settle who holds which domain, and return this rank's if it does not hold all."""
+        self.owners, self.own_domains = None, list(range(len(self.spec.domains)))
+        if self._fixed_owners is None or not self.spec:
+            return None
+        require(
+            self.method.splits_by_domain,
+            f"Under domain_parallel a method sees one rank's domains, and {type(self.method).__name__} does not set "
+            "splits_by_domain to say that it allows for that. Use `strategy` ddp.",
+        )
+        self.owners = deal(self.spec, self.trainer.world_size, self._fixed_owners)
+        self.own_domains = [t for t, owner in enumerate(self.owners) if owner == self.global_rank]
+        return self.own_domains
+
+    def _keep_own_domains(self) -> None:
+        for t, part in enumerate(self.tasks.private_parts() if self.owners and self.tasks else ()):
+            (require_whole if t in self.own_domains else hollow)(part)
+
+    def join_ranks(self, owners: Mapping[str, int] | None) -> None:
+        """Hold all domains, or with `owners` a share. A domain goes to the rank that has its data, or its network."""
+        earlier = dict(zip(self.spec.domains, self.owners or (), strict=False))
+        self._fixed_owners = None if owners is None else {**earlier, **owners}
+        if not self._deal():
+            require_whole(self)
+        self._keep_own_domains()
 
     def build(self, spec: Mapping[str, Any]) -> None:
         """Make the networks for a datamodule's `spec`. `Trainer` calls this for you."""
@@ -142,6 +177,7 @@ class TrainableModel(DomainNetworks, StoredModule):
 
     def inherit(self, earlier: "TrainableModel", spec: Mapping[str, Any], **more: Any) -> None:
         """Take an earlier model's preprocessing and weights, and the domains of both it and a datamodule's spec."""
+        require_whole(earlier)
         self.make_networks(transfer.merged_spec(earlier.spec, spec) | more, download=False)
         self.take_weights(earlier, earlier)
         self.intervals = earlier.intervals
@@ -206,7 +242,8 @@ class TrainableModel(DomainNetworks, StoredModule):
         for key in [key for key in state if key.startswith("target.custom_loss.") and key not in own]:
             del state[key]  # of a loss that could not be stored
         follow_transformers(self, checkpoint)
-        _check_same_weights(state, own)
+        elsewhere = {key: own[key] for key in own.keys() & self.private_names() if not own[key].numel()}
+        _check_same_weights(state | elsewhere, own)
         if self.backbone is not None:  # Lightning loads the weights later, and the features are computed from them now
             self.backbone.load_state_dict({key: state[f"backbone.{key}"] for key in self.backbone.state_dict()})
         self.position, self.collapse = tuple(stored["position"]), CollapseWatch(**stored["health"])

@@ -27,7 +27,7 @@ from cross_learning.core.networks.table import TableNetwork
 from cross_learning.core.step import Step
 from cross_learning.core.task_networks.base import trainable
 from cross_learning.errors import TrainingError, require
-from cross_learning.training import dashboard, distributed, new_domains, warm_start
+from cross_learning.training import dashboard, distributed, new_domains, parallel, warm_start
 from cross_learning.training.calibration import intervals_of
 from cross_learning.training.checkpoints import KEY
 from cross_learning.training.evaluation import Scoreboard, epoch_over
@@ -139,16 +139,17 @@ class DomainModule(StagedModel):
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         step, last = self._training_step_of(batch, batch_idx), self._is_last_batch(batch_idx)
-        objective = step.total(step.loss) / len(self.spec.domains) if self.pooled else self.method.objective(step)
         first = batch_idx - batch_idx % step.accumulate
         group = min(step.accumulate, self.trainer.num_training_batches - first)
-        unused = distributed.backward(self, objective / group)
-        self._boards["train"].add(step)
-        if last or batch_idx + 1 == first + group:
-            distributed.drop_unused_gradients(self, unused)
-            self._take_step(step)
-            if last:  # within the last step, since a checkpoint taken after that step would otherwise lose it
-                self._finish_epoch()
+        with parallel.shared_statistics(self.trainer, step):
+            objective = step.total(step.loss) / len(self.spec.domains) if self.pooled else self.method.objective(step)
+            unused = distributed.backward(self, objective / group)
+            self._boards["train"].add(step)
+            if last or batch_idx + 1 == first + group:
+                distributed.drop_unused_gradients(self, unused)
+                self._take_step(step)
+        if last:  # within the last step, since a checkpoint taken after that step would otherwise lose it
+            self._finish_epoch()
         return objective.detach()
 
     def _take_step(self, step: Step) -> None:
@@ -207,7 +208,7 @@ class DomainModule(StagedModel):
             torch.get_device_module(self.device).manual_seed(seed)
         step, length = self.feed.step(self, "train", batch, index), self.trainer.num_training_batches
         # DDP averages the ranks' gradients, and each rank holds only its share of the rows.
-        step.weights = step.weights * self._emphasis[step.domains] * self.trainer.world_size
+        step.weights = step.weights * self._emphasis[step.domains] * distributed.averaged_ranks(self)
         step.index, step.accumulate = index, self.optimization.accumulate
         step.epoch_length = int(length) if math.isfinite(length) else 1
         return step
@@ -228,7 +229,7 @@ class DomainModule(StagedModel):
     def check_finite(self, *values: np.ndarray) -> None:
         """Raise a `TrainingError` unless the weights, and any further values, are finite."""
         sums = torch.stack([parameter.detach().sum(dtype=torch.float32) for parameter in trainable(self)])
-        if not (sums.isfinite().all() and all(np.isfinite(value).all() for value in values)):
+        if self.over_all_domains((~sums.isfinite()).sum()) or not all(np.isfinite(value).all() for value in values):
             raise TrainingError(
                 f"Training went to NaN or infinity in epoch {self.current_epoch}. {self.method.remedy()}"
             )
@@ -274,7 +275,7 @@ class DomainModule(StagedModel):
         """Let the first weights depend on the data, where the network or the method asks for that."""
         epoch, tasks = epoch_over(self, self.feed), self.tasks
         fresh = not self.central_trained and not self._parts["start_from"]
-        first = self.central if self.central is not None or tasks is None else tasks.network(0)
+        first = self.central if self.central is not None or tasks is None else tasks.network(self.own_domains[0])
         if fresh and isinstance(first, TableNetwork):
             first.calibrate(epoch.collect("train", lambda step: {"inputs": step.inputs})["inputs"])
             if tasks is not None:
@@ -349,9 +350,10 @@ class DomainModule(StagedModel):
             self._calibrate()  # not within an epoch, where a signal leaves little time
         super().on_save_checkpoint(checkpoint)
         tally = self._boards["train"].tally if self.position[1] and "train" in self._boards else None
+        sums = [trainer.strategy.broadcast(tally.sums.cpu(), rank) for rank in range(trainer.world_size) if tally]
         checkpoint[KEY].update(
             epoch_length=sized_len(trainer.train_dataloader or []),
-            running=tally and {"names": tally.names, "by_rank": distributed.gather(tally.sums, trainer)},
+            running=tally and {"names": tally.names, "by_rank": torch.stack(sums)},
             best=dataclasses.asdict(self._best),
         )
 

@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-from lightning.pytorch import Callback
+from lightning.pytorch import Callback, Trainer
 
 from cross_learning.core import ranks
 from cross_learning.core.metrics import SummedMetric
 from cross_learning.errors import require
-from cross_learning.training import batch_norm, dashboard, distributed, launchers
+from cross_learning.training import batch_norm, dashboard, distributed, launchers, parallel
 from cross_learning.training.evaluation import Scoreboard
 from cross_learning.training.feeds import Feed, feed_of
 from cross_learning.training.loaders import LoaderFeed
@@ -48,7 +48,13 @@ class StagedModel(TrainableModel):
         trainer = self.trainer
         launchers.check_world(trainer)
         ranks.work_together(trainer.world_size)
-        self.seed, self._feed = trainer.strategy.broadcast(self.seed), feed_of(self._data) or LoaderFeed(trainer)
+        self.seed = trainer.strategy.broadcast(self.seed)
+        with ranks.refusing_together():
+            self._prepare(trainer, stage)
+
+    def _prepare(self, trainer: Trainer, stage: str) -> None:
+        self._feed = feed_of(self._data) or LoaderFeed(trainer)
+        self.join_ranks(self._feed.owners() if parallel.deals_domains(trainer) else None)
         if stage == "fit":
             self.check_trainer(trainer)
         if (not self.spec and self.feed.describes(stage)) or (stage == "fit" and self._built_from_validation):
@@ -66,7 +72,7 @@ class StagedModel(TrainableModel):
             self.feed.attach(self, trainer.strategy.root_device)
 
     def teardown(self, stage: str) -> None:
-        self._feed = None
+        self._feed = self._fixed_owners = None
         self.optimization.forget()
         ranks.work_together(1)
 
@@ -80,7 +86,8 @@ class StagedModel(TrainableModel):
             self._feed.attach(self, self.trainer.strategy.root_device)
 
     def _synchronize(self) -> None:
-        distributed.share_from_first(self.buffers(), self.trainer)
+        private = self.private_names()
+        distributed.share_from_first((x for name, x in self.named_buffers() if name not in private), self.trainer)
         self.pooled = not self.separated
 
     # Scoring and predicting

@@ -91,9 +91,16 @@ def test_ease_is_the_published_formula():
     np.testing.assert_allclose(scores[known == 0], (known @ (-inverse / inverse.diagonal()))[known == 0], atol=1e-5)
 
 
-def test_a_killed_job_loses_nothing():
-    with started(("-m benchmarks.kills work --kills 1", {})) as processes:
+@pytest.mark.parametrize("strategy", ["ddp", "domain_parallel"])
+def test_a_killed_job_loses_nothing(strategy):
+    with started((f"-m benchmarks.kills work --kills 1 --strategy {strategy}", {})) as processes:
         assert "nothing lost, and the result is bit-identical" in finish(processes)
+
+
+def test_two_domains_on_two_ranks_hold_two_networks_of_three_and_send_one():
+    with started(("-m benchmarks.parallel --domains 2 --steps 1 --epochs 1", {})) as processes:
+        table = [line.strip("| ").split(" | ") for line in finish(processes).splitlines() if line.startswith("| MB")]
+    assert [float(row[3]) for row in table] == pytest.approx([2 / 3, 1 / 3], abs=0.01)
 
 
 def test_the_hand_written_loop_does_the_work_that_ours_does():

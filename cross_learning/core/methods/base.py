@@ -35,6 +35,8 @@ class Method(Part):
     """Whether the method itself keeps the best weights in the model, so that the last checkpoint is the best."""
     has_site_layer = False
     """Whether it serves counts and further groupings, and lets known domains take new rows in `update`."""
+    splits_by_domain = False
+    """Whether `objective` is a sum over domains, and all else is right if each rank holds only `model.own_domains`."""
     finished = False
     """Set it in `after_epoch` to end the run, or in `begin` if there is nothing left for gradient steps to do."""
     model: DomainNetworks

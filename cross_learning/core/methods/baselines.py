@@ -11,13 +11,13 @@ from cross_learning.errors import require
 class Pooled(Method):
     """Consensus: one network for all domains."""
 
-    has_tasks = False
+    has_tasks, splits_by_domain = False, True
 
 
 class Separate(Method):
     """Agnostic: a network for each domain, trained on that domain alone."""
 
-    has_central = False
+    has_central, splits_by_domain = False, True
 
 
 class Trunk(Separate):
@@ -29,6 +29,8 @@ class Trunk(Separate):
 
 class FineTuned(Method):
     """Consensus for a share of the epochs, and then a copy of it trained on each domain alone."""
+
+    splits_by_domain = True
 
     def __init__(self, warm_start: float = 0.5) -> None:
         require(0 < warm_start < 1, f"`warm_start` is {warm_start}. Give a share of the epochs between 0 and 1.")

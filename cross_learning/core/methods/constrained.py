@@ -16,6 +16,8 @@ Epsilon = float | list[float] | dict[str, float]
 class Constrained(Method):
     """Task networks within epsilon of a central one. With epsilon 0 or inf it is exactly that extreme."""
 
+    splits_by_domain = True
+
     def __init__(self, epsilon: Epsilon) -> None:
         self._given = {str(name): value for name, value in epsilon.items()} if isinstance(epsilon, Mapping) else epsilon
         per_domain = isinstance(epsilon, Mapping | list | tuple)

@@ -45,7 +45,7 @@ class Parametric(Constrained):
         if self.at_extreme:
             return
         with torch.autocast(self._bounds.device.type, enabled=False):
-            moves, shift = project(self._offsets(), self._bounds, self.model.shared_is_fixed)
+            moves, shift = project(self._offsets(), self._bounds, self.model.shared_is_fixed, self.model.owners)
         for move, weight, _ in self._with_weights(moves):
             weight.add_(move)
         for move, weight in self._by_parameter(shift[None]):
@@ -57,16 +57,19 @@ class Parametric(Constrained):
         return {} if self.at_extreme else self.log_of(self.distances(epoch))
 
     def distances(self, epoch: Epoch) -> np.ndarray:
-        return self._offsets().norm(dim=1).cpu().numpy()
+        distances = self.model.tensor([0] * len(self.epsilon))
+        distances[self.model.own_domains] = self._offsets().norm(dim=1)
+        return self.model.over_all_domains(distances).cpu().numpy()
 
     def trains_central(self) -> Tensor:
         return self._moved
 
     def _offsets(self) -> Tensor:
-        """The rows theta_t - theta_g."""
+        """The rows theta_t - theta_g of this rank's domains."""
         assert self.model.central is not None
         centre = trainable(self.model.central)
-        offsets = centre[0].new_empty(len(self.epsilon), sum(p.numel() for p in centre), dtype=self.model.loss_dtype)
+        shape = (len(self.model.own_domains), sum(p.numel() for p in centre))
+        offsets = centre[0].new_empty(shape, dtype=self.model.loss_dtype)
         for offset, weight, central in self._with_weights(offsets):
             torch.sub(weight.detach(), central.detach(), out=offset)
         return offsets

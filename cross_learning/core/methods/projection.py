@@ -8,8 +8,13 @@ where a is the point to project. The minimiser is a_g + sum_t c_t (a_t - a_g). N
 from the Gram matrix of the differences, so the weights are read twice however many iterations it takes.
 """
 
+from typing import Any
+
 import torch
+import torch.distributed as dist
 from torch import Tensor
+
+from cross_learning.core.ranks import sum_over_ranks
 
 _ITERATIONS = 30
 _ITERATIONS_UNCHECKED = 12
@@ -46,14 +51,28 @@ def solve(gram: Tensor, epsilon: Tensor) -> tuple[Tensor, Tensor]:
     return c, shares
 
 
-def project(offsets: Tensor, epsilon: Tensor, fixed_centre: bool = False) -> tuple[Tensor, Tensor]:
+def _gram(rows: Tensor, owners: list[int], own: list[int]) -> Tensor:
+    """The inner products of all ranks' rows, of which a rank holds only one more than its own at a time."""
+    products, received = rows.new_zeros(len(owners), len(owners)), torch.empty_like(rows[0])
+    for t, owner in enumerate(owners):
+        dist.broadcast(row := rows[own.index(t)] if t in own else received, owner)
+        products[own, t] = rows @ row
+    return sum_over_ranks(products)
+
+
+def project(
+    offsets: Tensor, epsilon: Tensor, fixed_centre: bool = False, owners: list[int] | None = None
+) -> tuple[Tensor, Tensor]:
     """Given the rows a_t - a_g, return what to add to the tasks' weights, and to the centre's.
 
-    The iteration runs in the dtype of `epsilon`. Tasks inside their ball get exactly 0.
+    The iteration runs in the dtype of `epsilon`. Tasks inside their ball get exactly 0. With `owners`, each task's
+    rank, the rows and their moves are only this rank's.
     """
+    own: Any = [t for t, owner in enumerate(owners) if owner == dist.get_rank()] if owners else slice(None)
     if fixed_centre:
-        shares = (1 - epsilon / offsets.norm(dim=1)).clamp_min(0).to(offsets.dtype)
+        shares = (1 - epsilon[own] / offsets.norm(dim=1)).clamp_min(0).to(offsets.dtype)
         return -offsets * shares[:, None], torch.zeros_like(offsets[0])
-    c, shares = (values.to(offsets.dtype) for values in solve((offsets @ offsets.T).to(epsilon.dtype), epsilon))
-    shift = c @ offsets
+    gram = _gram(offsets, owners, own) if owners else offsets @ offsets.T
+    c, shares = (values[own].to(offsets.dtype) for values in solve(gram.to(epsilon.dtype), epsilon))
+    shift = sum_over_ranks(c @ offsets) if owners else c @ offsets
     return (shift - offsets).mul_(shares[:, None]), shift

@@ -58,6 +58,14 @@ class TaskNetworks(nn.Module, abc.ABC):
         """The parts that all domains use, which stay fixed while only some domains train."""
         return []
 
+    def private_parts(self) -> Sequence[nn.Module]:
+        """For each domain the module that it alone uses, which the strategy domain_parallel keeps on one rank."""
+        require(
+            self.shares_central,  # whose few numbers for each domain go with the shared weights
+            f"{type(self).__name__} has no private_parts to deal out among the ranks. Use copies, or `strategy` ddp.",
+        )
+        return []
+
     def groups(self) -> list[nn.Module]:
         """The parts that each get one of the optimizer's parameter groups."""
         return [self]

@@ -7,17 +7,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from cross_learning.core.dealing import hollow, is_hollow
 from cross_learning.core.task_networks.base import TaskNetworks, trainable
 
 
 class Copies(TaskNetworks):
-    """Each domain has a whole network of its own."""
+    """Each domain has a whole network of its own. Given `own`, the other domains get only a hollow one."""
 
     whole_copies = True
 
-    def __init__(self, network: nn.Module, count: int, example: Any = None) -> None:
+    def __init__(self, network: nn.Module, count: int, example: Any = None, own: Sequence[int] | None = None) -> None:
         super().__init__()
-        self.networks = nn.ModuleList(copy.deepcopy(network) for _ in range(count))
+        absent = network if own is None else hollow(copy.deepcopy(network))
+        self.networks = nn.ModuleList(copy.deepcopy(network if t in (own or ()) else absent) for t in range(count))
 
     def forward(self, inputs: Any, domains: Tensor, sizes: list[int]) -> Tensor:
         if len(domains) in sizes:  # all rows are one domain's, so the inputs may be anything
@@ -36,8 +38,11 @@ class Copies(TaskNetworks):
         for network in self.networks:
             network.load_state_dict(central.state_dict())
 
+    def private_parts(self) -> Sequence[nn.Module]:
+        return list(self.networks)
+
     def groups(self) -> list[nn.Module]:
         return list(self.networks)
 
     def weights(self) -> list[Sequence[Tensor] | Tensor]:
-        return list(zip(*map(trainable, self.networks), strict=True))
+        return list(zip(*(trainable(own) for own in self.networks if not is_hollow(own)), strict=True))

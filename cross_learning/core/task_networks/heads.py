@@ -1,6 +1,7 @@
 """One network up to its last layer, and a copy of that layer for each domain."""
 
 import copy
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -41,6 +42,9 @@ class Heads(TaskNetworks):
 
     def shared_parts(self) -> list[nn.Module]:
         return [self.trunk]
+
+    def private_parts(self) -> Sequence[nn.Module]:
+        return self.heads.private_parts()
 
     def groups(self) -> list[nn.Module]:
         return [self.trunk, *self.heads.groups()]

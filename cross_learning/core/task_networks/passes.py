@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from cross_learning.core.batch_statistics import statistics
 from cross_learning.core.networks.building import probe
 from cross_learning.errors import require
 
@@ -92,7 +93,7 @@ def _same_statistics(layer: Any, twin: nn.Module, forward: Forward, args: Any, k
         not isinstance(layer, nn.SyncBatchNorm),
         "Adapters before a BatchNorm layer use each rank's own statistics. Leave `sync_batchnorm` out.",
     )
-    mean, variance = _Moments.apply(args[0])
+    mean, variance, _ = statistics(layer, args[0])
 
     def again(*args: Any, **kwargs: Any) -> Any:
         factors = (variance + layer.eps).rsqrt() * (layer.weight if layer.affine else 1)
@@ -114,24 +115,6 @@ def _same_draws(layer: nn.Module, forward: Forward, args: Any, kwargs: Any) -> t
         return forward(*args, **kwargs)
 
     return forward(*args, **kwargs), again
-
-
-class _Moments(torch.autograd.Function):
-    """Each channel's mean and variance, by BatchNorm's own kernel. On a CPU, torch.var_mean is many times slower."""
-
-    @staticmethod
-    def forward(context: Any, values: Tensor) -> tuple[Tensor, Tensor]:
-        wide = values.to(torch.promote_types(values.dtype, torch.float32))
-        mean, variance = torch.batch_norm_update_stats(wide, None, None, 0.0)
-        context.save_for_backward(values, mean)
-        return mean, variance
-
-    @staticmethod
-    def backward(context: Any, *gradients: Tensor) -> Tensor:
-        values, mean = context.saved_tensors
-        by_mean, by_variance = (gradient * (len(mean) / values.numel()) for gradient in gradients)
-        shape = (-1, *[1] * (values.ndim - 2))
-        return torch.addcmul((by_mean - 2 * by_variance * mean).view(shape), values, 2 * by_variance.view(shape))
 
 
 class TwoPasses:

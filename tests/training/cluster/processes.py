@@ -60,6 +60,14 @@ def finish(processes, status=0):
     return output
 
 
+def run_on_ranks(module, ranks, folder):
+    """Run a module of this folder on each rank, in the environment that torchrun would give it."""
+    common = {"WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks, "GROUP_RANK": 0, "TORCHELASTIC_RUN_ID": "test"}
+    environments = [common | {"RANK": r, "LOCAL_RANK": r, "XDG_CACHE_HOME": folder} for r in range(ranks)]
+    with started(*((f"-m {__package__}.{module} {ranks}", each) for each in environments), cwd=folder) as processes:
+        finish(processes)
+
+
 def wait_for(path, processes):
     deadline = time.monotonic() + TIMEOUT
     while not Path(path).exists():

@@ -12,16 +12,19 @@ import cross_learning
 from cross_learning.core.networks.built_in import alexnet
 from cross_learning.training.optimization import OPTIMIZERS
 from tests.helpers import (
+    IMAGES,
     assert_same_state,
     datamodule,
     flat,
     noisy_network,
     plain,
     read_rows,
+    saved_state,
     site_frame,
     tensors,
     trainer,
 )
+from tests.training.cluster.processes import finish, started
 from tests.training.cluster.scenarios import new_model, stoppable_fit, uneven_data
 
 
@@ -96,6 +99,20 @@ def test_alexnet_has_a_deterministic_gradient(device):
     network.avgpool = torch.nn.AdaptiveAvgPool2d(6)
     assert torch.equal(first, second)
     torch.testing.assert_close(first, gradient(network, "cpu"), rtol=0, atol=0.02 * first.abs().max().item())  # TF32
+
+
+@pytest.mark.slow
+def test_two_devices_with_a_domain_each_give_the_answer_of_one(device, tree, cli):
+    if device == "cuda" and torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    fit = f"fit {IMAGES} --model.network small_cnn --trainer.accelerator {device} --trainer.precision 64-true"
+    fit += " --model.optimizer momentum --model.epsilon 1e-6 --model.warm_start 0"
+    with started(
+        (f"-m cross_learning {fit} --name two --trainer.devices 2 --trainer.strategy domain_parallel", {})
+    ) as job:
+        assert "Warning" not in finish(job)
+    cli(f"{fit} --name one")
+    assert_same_state(*(saved_state(f"runs/{name}/checkpoints/last.ckpt") for name in ("one", "two")), tolerance=1e-8)
 
 
 @pytest.mark.slow

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.helpers import IMAGES, assert_same_state, saved_state
+from tests.helpers import IMAGES, OFFICE_HOME, assert_same_state, image_tree, saved_state
 from tests.training.cluster.processes import finish, free_port, started, wait_for
 
 FIT = f"fit {IMAGES} --trainer.precision 64-true --model.epsilon 0.001 --data.batch_size 9 --data.cache_dir cache"
@@ -81,8 +81,9 @@ def test_the_requeue_signal_saves_and_requeues_once(tree, tmp_path):
     "script", sorted((Path(__file__).parents[3] / "examples").glob("*.sbatch")), ids=lambda p: p.name
 )
 @pytest.mark.slow
-def test_the_job_scripts_run(tree, tmp_path, script):
+def test_the_job_scripts_run(tmp_path, script):
     """srun is replaced by a script that runs its command in one small process."""
+    image_tree(Path("images"), OFFICE_HOME, count=4)
     small = f"{IMAGES} --trainer.devices 1 --trainer.num_nodes 1 --trainer.strategy auto --trainer.precision 32-true"
     extra = "--methods consensus --seeds 1" if "sweep" in script.name else ""
     drop = 'while [ "$1" != cross-learning ]; do shift; done'

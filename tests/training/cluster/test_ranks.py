@@ -5,7 +5,7 @@ import torch
 
 from tests.helpers import assert_same_state, image_tree
 from tests.training.cluster import scenarios
-from tests.training.cluster.processes import finish, started
+from tests.training.cluster.processes import run_on_ranks
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ranks")]
 
@@ -14,12 +14,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ranks")]
 def job(request, tmp_path_factory):
     folder, ranks = tmp_path_factory.mktemp("job"), request.param
     image_tree(folder / "images")
-    common = {"WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks, "GROUP_RANK": 0, "TORCHELASTIC_RUN_ID": "test"}
-    environments = [common | {"RANK": r, "LOCAL_RANK": r, "XDG_CACHE_HOME": folder} for r in range(ranks)]
-    with started(
-        *((f"-m tests.training.cluster.scenarios {ranks}", each) for each in environments), cwd=folder
-    ) as processes:
-        finish(processes)
+    run_on_ranks("scenarios", ranks, folder)
     return folder, [torch.load(folder / f"rank{rank}.pt") for rank in range(ranks)]
 
 

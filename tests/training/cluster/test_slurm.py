@@ -11,13 +11,13 @@ from pathlib import Path
 
 import pytest
 
-from tests.helpers import assert_same_state, saved_state
+from tests.helpers import OFFICE_HOME, assert_same_state, image_tree, saved_state
 
 pytestmark = pytest.mark.slurm
 
 ROOT = Path(__file__).parents[3]
 SMALL = "--data.image_size 8 --trainer.max_epochs 3 --trainer.callbacks tests.training.cluster.gate.Gate"
-ON_TWO_NODES = "--ntasks-per-node 1"
+ON_TWO_NODES = "--nodes 2 --ntasks-per-node 1"
 LAST = "checkpoints/last.ckpt"
 ENDED = ("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT")
 
@@ -46,7 +46,12 @@ def ended(job):
     return fields(job)
 
 
-def submit(name, resources, arguments, edit=lambda text: text):
+def under_plain_ddp(text):
+    """And for any images."""
+    return text.replace(" --config office_home", "").replace("strategy domain_parallel", "strategy ddp")
+
+
+def submit(name, resources, arguments, edit=under_plain_ddp):
     """Submit an example without its GPUs."""
     text = re.sub(r"#SBATCH --gpus.*\n", "", (ROOT / "examples" / f"{name}.sbatch").read_text())
     Path("job.sbatch").write_text(edit(text))
@@ -103,6 +108,22 @@ def test_the_time_limit_saves_requeues_and_finishes(whole):
     assert_as_if_never_stopped("runs/main", whole)
 
 
+def test_office_home_with_a_domain_on_each_of_four_ranks_is_requeued_and_ends_as_in_one_process(cli):
+    image_tree(Path("office"), OFFICE_HOME, count=5)
+    options = "--data.root office --data.batch_size 16 --model.network mlp --model.epsilon 1e-6 --trainer.precision 64"
+    Path("hold").touch()
+    job = submit("train", "--nodes 2 --ntasks-per-node 2", f"runs {options}", edit=lambda text: text)
+    wait_until(Path("held").exists)
+    bring_the_time_limit_near(job)
+    assert ended(job)["JobState"] == "COMPLETED" and "4 ranks" in output() and "Traceback" not in output()
+    assert output().count("Stopped by SIGUSR1") == output().count("resumed from") == 1
+    Path("hold").unlink()
+    cli(f"fit --config office_home {options} {SMALL} --name alone")
+    state = saved_state(f"runs/main/{LAST}")
+    assert state["_extra_state"].all()
+    assert_same_state(state, saved_state(f"runs/alone/{LAST}"), tolerance=1e-9)
+
+
 def test_scancel_saves_and_a_new_job_finishes(whole):
     Path("hold").touch()
     job = submit("train", ON_TWO_NODES, "runs")
@@ -138,7 +159,7 @@ def test_a_forgotten_srun_is_refused_and_one_process_needs_none():
     def forget(text):
         first = f"cross-learning prepare --data.root images {SMALL}\ncross-learning fit --name alone {SMALL} "
         first += "--data.root images\ncross-learning test --name alone --ckpt_path last\n"
-        return re.sub(r"^srun \S+ ", first, text, flags=re.MULTILINE)
+        return re.sub(r"^srun \S+ ", first, under_plain_ddp(text), flags=re.MULTILINE)
 
     job = ended(submit("train", ON_TWO_NODES, "out", forget))
     assert (job["JobState"], job["ExitCode"]) == ("FAILED", "2:0") and "Traceback" not in output()

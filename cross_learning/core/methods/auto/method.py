@@ -56,7 +56,7 @@ class Auto(Method):
             backbone's features.
     """
 
-    selects_epoch = has_site_layer = True
+    selects_epoch = has_site_layer = splits_by_domain = True
     weights: Learner
 
     def __init__(self, epsilon: float | None = None, patience: int = 5, lr: float | None = None) -> None:
