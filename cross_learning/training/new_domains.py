@@ -39,10 +39,8 @@ def add_domains(model: TrainableModel, data: Managed | Mapping[str, Any]) -> lis
     spec, known = _spec_for(model, data), set(model.spec.domains)
     new = [name for name in spec["domains"] if name not in known]
     if new and isinstance(model.tasks, Sites) and type(model.target).restrict is Target.restrict:  # nothing to rebuild
-        places, model.spec = (
-            {name: t for t, name in enumerate(model.spec.domains)},
-            DataSpec.of(merged_spec(model.spec, spec)),
-        )
+        places = {name: t for t, name in enumerate(model.spec.domains)}
+        model.spec = DataSpec.of(merged_spec(model.spec, spec))
         model.tasks.reorder([places.get(name, -1) for name in model.spec.domains])
     elif new:
         dtype, earlier = model.normalize.scale.dtype, copy.deepcopy(model)

@@ -111,6 +111,14 @@ def test_one_outlier_does_not_free_the_layers_coefficient_of_its_rare_category(g
     assert (model.module_.central.shared.weights[0, 2:5].abs().max() < 0.3) == guarded
 
 
+@pytest.mark.parametrize("network", [None, "linear"])
+@pytest.mark.parametrize("slope", [0, 1])
+def test_a_target_without_noise_is_met(slope, network):
+    rows, levels = table([30] * 10)
+    rows["y"] = levels.repeat(30) + slope * rows["x"]
+    assert rmse(regressor(max_epochs=1, model_options={"network": network}).fit(rows, "y"), rows) < 0.02
+
+
 def test_five_rows_place_a_site_that_lies_far_from_all_others():
     far = table([505], seed=1)[0].assign(site="far").eval("y = y + 10")
     model = regressor().fit(table([30] * 20, 0.1)[0], "y").adapt(far[:5], "y")

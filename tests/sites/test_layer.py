@@ -88,12 +88,12 @@ def test_it_finds_the_minimum_that_scipy_finds_on_the_dense_design(kind, levels)
 
 def test_variances_coefficients_and_site_effects_are_those_of_statsmodels():
     rows, y, _ = sample()
-    layer, x = fitted(rows, y)[0], rows.features.numpy()
+    (layer, _, fit), x = fitted(rows, y), rows.features.numpy()
     peer = sm.MixedLM(y[:, 0].numpy(), x, rows.sites.numpy(), x[:, :2]).fit(reml=True)
     np.testing.assert_allclose(layer.prior, peer.cov_re, rtol=5e-3)
     np.testing.assert_allclose(layer.dispersion, peer.scale, rtol=1e-3)
     np.testing.assert_allclose(layer.shared.weights[0], peer.fe_params, atol=1e-4)
-    np.testing.assert_allclose(layer.shared.errors[0], peer.bse_fe, rtol=1e-2)
+    np.testing.assert_allclose(fit.solution.arrow.shared[0].diagonal().sqrt(), peer.bse_fe, rtol=1e-2)
     np.testing.assert_allclose(layer.effects[1:, 0], np.stack(list(peer.random_effects.values())), atol=1e-3)
     means = [x[rows.sites == t, :2].mean(0) for t in range(SITES)]
     expected = [mean @ np.asarray(peer.random_effects_cov[t]) @ mean for t, mean in enumerate(means)]

@@ -39,11 +39,8 @@ def _walk(values: Tensor, columns: Tensor, thresholds: Tensor, leaves: Tensor) -
     columns, thresholds = (part.reshape(1, -1, inner).expand(count, -1, -1) for part in (columns.long(), thresholds))
     nodes = torch.zeros_like(columns[..., :1])
     for _ in range(inner.bit_length()):
-        nodes = (
-            2 * nodes
-            + 1
-            + (values.gather(1, columns.gather(2, nodes)[..., 0])[..., None] > thresholds.gather(2, nodes))
-        )
+        tested = values.gather(1, columns.gather(2, nodes)[..., 0])[..., None]
+        nodes = 2 * nodes + 1 + (tested > thresholds.gather(2, nodes))
     first = torch.arange(trees * members, device=values.device) * (inner + 1) - inner
     found = leaves.flatten(0, 2).index_select(0, (nodes[..., 0] + first).flatten())
     return found.view(count, trees, members, leaves.shape[3]).sum(1).transpose(0, 1)

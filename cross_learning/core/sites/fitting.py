@@ -18,6 +18,7 @@ from cross_learning.core.sites.solution import Multipliers, Solution
 from cross_learning.core.sites.system import TINY, Arrow, Design, Groupings, Rows, inverse
 
 _FREE = 1e4  # the variance of a coefficient that is not held
+_LEAST_NOISE = 1e-8  # beside the largest variance of a site's numbers
 _LEAST = 1e-7  # of a variance, beside the noise
 
 
@@ -159,6 +160,8 @@ class Fit:
             left = 1 - (of_shared.sum() + of_own.sum() + of_groups.sum()) / self.known.sum()
             seen, expected = sum_over_ranks(torch.stack([self.weights @ slopes.square(), curvatures.sum(0)]))
             dispersion = (dispersion * seen / expected / left.clamp_min(1e-3)).clamp(1e-12, 1e3)
+            if self.likelihood.is_quadratic:  # without any noise, the sites' blocks could not be inverted
+                dispersion = dispersion.clamp_min(_LEAST_NOISE * own.max())
         self.variances = Variances(shared, own, _correlation(moments, moments), groups, dispersion)
 
     def _stepped(
@@ -198,7 +201,6 @@ class Fit:
         )
         layer.shared.keep(
             weights=solution.shared,
-            errors=solution.arrow.shared.diagonal(dim1=1, dim2=2).sqrt(),
             group_effects=solution.group_effects.T,
             group_variances=solution.group_variances().T,
             group_starts=self.groupings.starts,

@@ -47,21 +47,19 @@ class SharedPart(Fitted):
     """What the layer adds to the centre at every site. Until it is fitted, that is nothing.
 
     Attributes:
-        weights, errors: (outputs, columns): w and its standard errors.
+        weights: (outputs, columns): w.
         group_effects, group_variances: (levels, outputs): each grouping's unknown level, and then its known ones.
         group_starts: Where each grouping starts among those.
     """
 
     weights: Tensor
-    errors: Tensor
     group_effects: Tensor
     group_variances: Tensor
     group_starts: Tensor
 
     def __init__(self, outputs: int) -> None:
-        buffers = {name: torch.zeros(outputs, 1) for name in ("weights", "errors")}
-        buffers |= {name: torch.zeros(0, outputs) for name in ("group_effects", "group_variances")}
-        super().__init__(group_starts=torch.zeros(0, dtype=torch.int64), **buffers)
+        buffers = {name: torch.zeros(0, outputs) for name in ("group_effects", "group_variances")}
+        super().__init__(weights=torch.zeros(outputs, 1), group_starts=torch.zeros(0, dtype=torch.int64), **buffers)
 
     def of_groups(self, values: Tensor, groups: Tensor) -> Tensor | int:
         """Each row's sum of its groups' values."""
@@ -164,9 +162,8 @@ class SiteLayer(Fitted):
             self.check_has_sums()
         phi = rows.columns().index_select(2, self.own).cpu().double()
         targets, weights, dispersion = (values.cpu().double() for values in (targets, weights, self.dispersion))
-        design = Design(
-            Rows(places, central, phi[:, 0, :0], phi, places), len(sites), torch.arange(phi.shape[2]), alone=True
-        )
+        only_phi = Rows(places, central, phi[:, 0, :0], phi, places)
+        design = Design(only_phi, len(sites), torch.arange(phi.shape[2]), alone=True)
         departures = (phi * self.effects[sites + 1].cpu()[places]).sum(2)
         self.counts[sites + 1] += places.bincount().to(self.counts)
         for _ in range(1 if self.likelihood.is_quadratic else 50):

@@ -85,9 +85,7 @@ def _binned(values: Tensor) -> tuple[Tensor, Tensor]:
         if len(distinct := column.unique_consecutive()) > 1:
             places = (shares * (len(distinct) - 1)).long()
             if len(distinct) > _BINS:
-                places = torch.searchsorted(distinct, column[(shares * len(column)).long()]).clamp_max(
-                    len(distinct) - 2
-                )
+                places = torch.searchsorted(distinct[:-2], column[(shares * len(column)).long()])
             own[: _BINS - 1] = (distinct[places] + distinct[places + 1]) / 2
     bins = [torch.bucketize(column.contiguous(), own).byte() for column, own in zip(values.T, borders, strict=True)]
     return borders, torch.stack(bins)
@@ -103,9 +101,8 @@ class _Search:
 
     def __init__(self, bins: Tensor, sums: Tensor, ridge: float) -> None:
         self.shape, self.ridge = (*bins.shape[:2], 256 // _STRIDE), ridge
-        self.places = bins + self.shape[2] * torch.arange(bins.shape[:2].numel(), dtype=torch.int32).view(
-            *bins.shape[:2], 1
-        )
+        histograms = torch.arange(bins.shape[:2].numel(), dtype=torch.int32).view(*bins.shape[:2], 1)
+        self.places = bins + self.shape[2] * histograms
         # As complex numbers, two channels are added up at the cost of one.
         self.pairs = [torch.complex(*pair)[:, None].expand_as(bins).flatten() for pair in sums.split(2)]
 
@@ -113,10 +110,8 @@ class _Search:
         """For each member and each of `count` nodes, the best column and the last bin that goes left."""
         size = math.prod(self.shape)
         places = (self.places + (nodes.int() * size)[:, None]).flatten()
-        sums = [
-            pair.new_zeros(count * size).index_add_(0, places, pair).view(count, *self.shape).cumsum(3)
-            for pair in self.pairs
-        ]
+        histograms = (pair.new_zeros(count * size).index_add_(0, places, pair) for pair in self.pairs)
+        sums = [histogram.view(count, *self.shape).cumsum(3) for histogram in histograms]
         gains = torch.zeros(count, *self.shape)
         for side in (sums, [left[..., -1:] - left for left in sums]):
             curvature, *slopes = (part for pair in side for part in (pair.real, pair.imag))
@@ -142,10 +137,8 @@ def _split(binned: Tensor, sources: Tensor, slopes: Tensor, curvatures: Tensor, 
     (members, features), count = sources.shape, binned.shape[1]
     rows = torch.randperm(count)[: min(int(_SEARCHED_SHARE * count) + 1, _MOST_SEARCHED_ROWS)]
     tried = min(max((features + 1) // 2, 3), _MOST_SEARCHED_COLUMNS, features)
-    chosen, shift = (
-        sources.gather(1, torch.rand(members, features).argsort(1)[:, :tried]),
-        int(torch.randint(_STRIDE, ())),
-    )
+    chosen = sources.gather(1, torch.rand(members, features).argsort(1)[:, :tried])
+    shift = int(torch.randint(_STRIDE, ()))
     slopes = slopes.index_select(1, rows)
     if slopes.shape[2] > 1:  # three directions stand for all outputs, as in "SketchBoost"
         slopes = slopes @ torch.randn(slopes.shape[2], 3)

@@ -114,8 +114,11 @@ class Features(Fitted):
         self._groupings, self._levels, self._group_levels = columns.groupings, columns.levels, columns.group_levels
         self._time = columns.time
 
+    def _scaled(self, dense: Tensor) -> Tensor:
+        return torch.cat([dense[:, : self._numbers], 2 * dense[:, self._numbers :]], 1)
+
     def _centred(self, dense: Tensor) -> Tensor:
-        centred = torch.cat([dense[:, : self._numbers], 2 * dense[:, self._numbers :]], 1) - self.mean
+        centred = self._scaled(dense) - self.mean
         return centred if self.linear else centred.clamp(-4, 4)
 
     def _similarities(self, x: Tensor) -> Tensor:
@@ -131,20 +134,30 @@ class Features(Fitted):
         parts += [self._similarities(x) @ self.curves - self.curve_mean] if self.curves.numel() else []
         return torch.cat(parts, 1)
 
+    def _varying(self, x: Tensor, sites: Tensor, count: int) -> Tensor:
+        """Which columns vary enough within sites to have slopes there. Flags of a category with many levels do not."""
+        sums, total = x.new_zeros(count, x.shape[1]).index_add_(0, sites, x), x.square().sum(0)
+        within = total - (sums.square() / sites.bincount().clamp_min(1)[:, None]).sum(0)
+        allowed = sites.new_tensor([1] * self._numbers + [self._levels[i] <= _FEW_LEVELS for i in self._owners]).bool()
+        return allowed & (within * len(x) > 0.05 * total * (len(x) - count)) & (within > 1e-3 * total + 1e-6)
+
+    def _fit_curves(self, x: Tensor, varies: Tensor, most: int) -> int:
+        """Return how many there are."""
+        self.keep(metric=varies / (x * varies).square().sum(1).mean().sqrt().clamp_min(1e-6))
+        threes = x[: 3 * min(_LANDMARKS, max(len(x) // 3, 1))].split(3)  # a mean of three, so that no row is stored
+        self.keep(landmarks=torch.stack([rows.mean(0) for rows in threes]) * 3**0.5 * self.metric)
+        values, vectors = _main_components((near := self._similarities(x)) - near.mean(0), most)
+        self.keep(curves=vectors / values**0.25 / values.sqrt().mean().sqrt())
+        self.keep(curve_mean=near.mean(0) @ self.curves)
+        return len(values)
+
     def calibrate(self, dense: Tensor, sites: Tensor, outputs: int) -> None:
         """Choose the columns, and those along which a site may depart: as many as its rows and the memory allow."""
         count, width = int(sites.max()) + 1, dense.shape[1]
-        room = int(
-            min(3 * len(sites) / count + 2, (_MOST_SITE_SUMS / count / outputs) ** 0.5, _MOST_OWN / outputs**0.5)
-        )
-        self.mean.zero_()
-        self.mean += torch.cat([dense[:, : self._numbers], 2 * dense[:, self._numbers :]], 1).mean(0)
-        x = self._centred(dense)
-        sums = x.new_zeros(count, width).index_add_(0, sites, x)
-        total = x.square().sum(0)
-        within = total - (sums.square() / sites.bincount().clamp_min(1)[:, None]).sum(0)
-        varies = (within * len(x) > 0.05 * total * (len(x) - count)) & (within > 1e-3 * total + 1e-6)
-        varies &= sites.new_tensor([1] * self._numbers + [self._levels[i] <= _FEW_LEVELS for i in self._owners]).bool()
+        by_memory = min((_MOST_SITE_SUMS / count / outputs) ** 0.5, _MOST_OWN / outputs**0.5)
+        room = int(min(3 * len(sites) / count + 2, by_memory))
+        self.keep(mean=self._scaled(dense).mean(0))
+        varies = self._varying(x := self._centred(dense), sites, count)
         x = x[torch.randperm(len(x))[:_CALIBRATION_ROWS]]
 
         kept = list(range(width)) if self.linear or width**2 * outputs <= _MOST_SHARED**2 else []
@@ -169,13 +182,7 @@ class Features(Fitted):
             self.keep(basis=vectors / values.mean().sqrt())
             add_block(len(values))
         if curves:
-            self.keep(metric=varies / (x * varies).square().sum(1).mean().sqrt().clamp_min(1e-6))
-            means = x[: 3 * min(_LANDMARKS, max(len(x) // 3, 1))]  # of three rows each, so that no row is stored
-            self.keep(landmarks=torch.stack([rows.mean(0) for rows in means.split(3)]) * 3**0.5 * self.metric)
-            values, vectors = _main_components((near := self._similarities(x)) - near.mean(0), curves)
-            self.keep(curves=vectors / values**0.25 / values.sqrt().mean().sqrt())
-            self.keep(curve_mean=near.mean(0) @ self.curves)
-            add_block(len(values))
+            add_block(self._fit_curves(x, varies, curves))
         if not self.linear:  # the centre's output, which a site may scale, and the gap between its two kinds of model
             add_block(1)
             blocks.append(max(blocks) + 1)
