@@ -31,6 +31,7 @@ class DomainNetworks(nn.Module):
     """A network per domain, a central network, or both, between the data's normalisation and the target's units."""
 
     target: Target
+    seed: int
     chosen_metrics: list[Metric]
     """Those of the option `metric`. The first selects."""
     central_trained: Tensor

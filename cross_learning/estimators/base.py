@@ -134,7 +134,8 @@ class TableEstimator(BaseEstimator, abc.ABC):
         options = settings["data"]["init_args"]
         frame, named = frames.as_frame(X, self.domain)
         headings = list(frame.columns)
-        domain, *groups = [frames.heading_of(name, headings, "domain") for name in frames.listed(self.domain)] or [None]
+        groupings = [frames.heading_of(name, headings, "domain") for name in frames.listed(self.domain)]
+        domain = groupings[0] if groupings else None
         frame, y, name = frames.take_target(frame, y)
         require(len(frame) > 1, "X has 1 sample. Give more rows.")
         require(domain in (None, *frame.columns), f"`domain` and y are both {domain!r}. Name two columns.")
@@ -142,7 +143,7 @@ class TableEstimator(BaseEstimator, abc.ABC):
         options["domain"] = domain or frames.unused_heading("domain", [*frame.columns, options["target"]])
         about: dict[str, Any] = {"headings": list(frame.columns), "named": named, "has_domain": domain is not None}
         frame = frame if domain else frame.assign(**{options["domain"]: frames.ONLY_DOMAIN})
-        options["domain"] = [options["domain"], *groups] if groups else options["domain"]
+        options["domain"] = groupings if groupings[1:] else options["domain"]
         weighted = frames.with_weights(frame, sample_weight, options)
         own = settings["trainer"]
         settings["trainer"] = {name: value for name, value in own.items() if isinstance(value, int | float | str)}

@@ -1,6 +1,6 @@
 """The module under the name of each built-in method, and with any method as an option."""
 
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from cross_learning.core.factories import Factory, build
 from cross_learning.core.methods import AUTO, METHODS, FineTuned, Functional, Parametric, Pooled, Separate, Trunk
@@ -60,7 +60,7 @@ class FunctionalCrossLearning(DomainModule):
             )
             self.method = METHODS[epsilon]()
         else:
-            self.method = Functional(epsilon, *own)
+            self.method = Functional(cast(Epsilon, epsilon), *own)
 
 
 class ParametricCrossLearning(DomainModule):

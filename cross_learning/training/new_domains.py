@@ -89,7 +89,7 @@ def _warn_of_repeats(model: TrainableModel, data: Managed) -> None:
         warnings.warn(note, stacklevel=4)
 
 
-def update_sites(model: TrainableModel, data: Managed, names: set[str]) -> Tensor | None:
+def update_sites(model: TrainableModel, data: Any, names: set[str]) -> Tensor | None:
     """`adapt` for data whose sites have these names, at a cost that hardly grows with the number of other sites.
 
     Returns the model's index of each of the data's domains. Unless it has a site layer and knows all the sites by these

@@ -32,8 +32,8 @@ class Problem(NamedTuple):
     held: Tensor
     """(members, rows): which rows a member does not train on."""
     levels: Tensor
-    """(rows, groupings): the site and the further groups, as places among `count` levels. Place 0 is unknown."""
-    count: int
+    """(rows, groupings): the site and the further groups, as places among all levels. Place 0 is unknown."""
+    level_count: int
 
 
 class Boosted(NamedTuple):
@@ -49,7 +49,7 @@ class _Levels:
 
     def __init__(self, problem: Problem) -> None:
         self.problem, self.trains = problem, (problem.weights * ~problem.held)[..., None]
-        self.effects = torch.zeros(len(problem.held), problem.count, problem.targets.shape[1])
+        self.effects = torch.zeros(len(problem.held), problem.level_count, problem.targets.shape[1])
         self.variances, self.dispersion = [0.3] * problem.levels.shape[1], torch.full(self.effects.shape[2:], 0.3)
 
     def newton(self, outputs: Tensor) -> tuple[Tensor, Tensor]:

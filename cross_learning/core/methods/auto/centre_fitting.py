@@ -51,8 +51,8 @@ def grow_trees(centre: Centre, sample: Sample, levels: int) -> tuple[Tensor, Ten
 
     The trees grow on the CPU, where that is repeatable. With a time, one more member forecasts the latest rows.
     """
-    values = map(_on_host, (sample.targets, sample.offsets, sample.weights))
-    problem = Problem(centre.likelihood, *values, sample.held.cpu(), sample.levels.cpu(), levels)
+    targets, offsets, weights = map(_on_host, (sample.targets, sample.offsets, sample.weights))
+    problem = Problem(centre.likelihood, targets, offsets, weights, sample.held.cpu(), sample.levels.cpu(), levels)
     drift, late = torch.tensor([0.0, 1.0]), latest_rows(sample, centre.columns.time)
     forecast = None if late is None else _grow(centre, sample.parts, problem._replace(held=late[None])).outputs[0]
     trees, effects, outputs = _grow(centre, sample.parts, problem)
