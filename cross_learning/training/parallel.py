@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 from cross_learning.core.batch_statistics import pooling
 from cross_learning.core.ranks import sum_over_ranks
 from cross_learning.core.step import Step
+from cross_learning.errors import require
 from cross_learning.training import batch_norm
 from cross_learning.training.checkpoints import read_checkpoint
 from cross_learning.training.lightning_internals import share_all_but
@@ -28,6 +29,7 @@ class DomainParallel(DDPStrategy):
     lightning_module: Any
 
     def model_to_device(self) -> None:
+        require(hasattr(self.lightning_module, "owners"), "This model has no domains to deal. Leave `strategy` out.")
         super().model_to_device()
         self._private = self.lightning_module.private_names()
         share_all_but(self.lightning_module, self._private)

@@ -115,7 +115,8 @@ def plain_loaders(name, ranks):
     domains = tensors((22, 53, 8, 30))
     domains["d3"] = (domains["d3"][0], domains["d3"][1] % 2)
     domains, metric = own(domains, ranks), ["accuracy_mean", MulticlassAUROC(3)]
-    return outcome(new_model(name, network=normed, metric=metric), ranks, loaders(domains, 6), loaders(domains, 5))
+    model = new_model(name, network=normed, metric=metric)
+    return outcome(model, ranks, loaders(domains, 6), loaders(domains, 5), num_sanity_val_steps=2)
 
 
 def loaders_resumed(ranks):
