@@ -30,6 +30,7 @@ METHODS = {
     "agnostic": cross_learning.Agnostic,
     "fine-tuning": cross_learning.FineTuning,
     "cross-learning": cross_learning.FunctionalCrossLearning,
+    "auto": functools.partial(cross_learning.FunctionalCrossLearning, epsilon="auto"),
 }
 RATES, EPSILONS, TUNING_EPSILON = (0.003, 0.01, 0.03), (0.01, 0.05, 0.25), 0.05
 CROP, CROPS_PER_CLINIC, STEPS_PER_EPOCH = 32, 6, 12
@@ -77,10 +78,11 @@ def dice(options, stage, method, setting, seed):
         return json.loads(result.read_text())["dice"]
     started, checkpoint = time.process_time(), run / "last.ckpt"
     quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
-    trainer = Trainer(max_epochs=options.epochs, devices=1, **quiet)
+    trainer = Trainer(max_epochs=options.epochs, check_val_every_n_epoch=options.epochs, devices=1, **quiet)
     if not checkpoint.exists():
         seed_everything(seed, verbose=False)
-        trainer.fit(METHODS[method](network=UNet(3), **setting), loaders(options.data, "train"))
+        val = loaders(options.data, "val") if method == "auto" else None  # which sets its multipliers
+        trainer.fit(METHODS[method](network=UNet(3), **setting), loaders(options.data, "train"), val)
         trainer.save_checkpoint(checkpoint, weights_only=True)
     model, scored = cross_learning.load(checkpoint, network=UNet(3)), loaders(options.data, stage)
     scores = trainer.test(model, scored, verbose=False)[0]
@@ -108,7 +110,8 @@ def report(chosen, scores):
     """Means and 95% intervals over the seeds. Differences are paired by seed."""
     clinics = list(scores["consensus"][0])
     rows = {method: np.array([list(found.values()) for found in seeds]) for method, seeds in scores.items()}
-    rows |= {f"cross-learning minus {other}": rows["cross-learning"] - rows[other] for other in list(METHODS)[:-1]}
+    ours, others = list(METHODS)[3:], list(METHODS)[:3]
+    rows |= {f"{method} minus {other}": rows[method] - rows[other] for method in ours for other in others}
     print("| " + " | ".join(["Method", *clinics, "Mean", "Chosen"]) + " |\n" + "|---" * (len(clinics) + 3) + "|")
     for title, values in rows.items():
         cells = [f"{column.mean():.1f} ± {over_seeds(column):.1f}" for column in (*values.T, values.mean(1))]

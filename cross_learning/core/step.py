@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from cross_learning.core.model import DomainNetworks
+from cross_learning.core.networks.building import map_inputs
 
 
 @dataclass
@@ -55,6 +56,12 @@ class Step:
         """The step as batches within each of which all rows have one shape."""
         return (self,)
 
+    def take(self, rows: slice) -> "Step":
+        """Some rows of a step that is in one piece."""
+        sizes = np.bincount(np.repeat(range(len(self.sizes)), self.sizes)[rows], minlength=len(self.sizes)).tolist()
+        inputs, targets = (map_inputs(lambda x: x[rows], values) for values in (self.inputs, self.targets))
+        return Step(self.model, inputs, targets, self.domains[rows], sizes, self.weights[rows], self.counts[rows])
+
     def total(self, values: Tensor) -> Tensor:
         """Estimate the sum over domains of each domain's mean, from one value per row."""
         return (values * self.weights).sum()
@@ -66,7 +73,7 @@ class Step:
             return self.central
         if self.model.tasks.shares_central:
             return self._both[0]
-        return self._finished(self.model.tasks(self.inputs, self.domains, self.sizes))
+        return self.finished(self.model.tasks(self.inputs, self.domains, self.sizes))
 
     @cached_property
     def central(self) -> Tensor:
@@ -74,12 +81,12 @@ class Step:
         assert self.model.central is not None
         if self.model.tasks is not None and self.model.tasks.shares_central and not self.model.pooled:
             return self._both[1]
-        return self._finished(self.model.central(self.inputs))
+        return self.finished(self.model.central(self.inputs))
 
     @cached_property
     def _both(self) -> list[Tensor]:
         assert self.model.tasks is not None
-        return [self._finished(outputs) for outputs in self.model.tasks.with_central(self.inputs, self.domains)]
+        return [self.finished(outputs) for outputs in self.model.tasks.with_central(self.inputs, self.domains)]
 
     @cached_property
     def loss(self) -> Tensor:
@@ -97,7 +104,8 @@ class Step:
         assert self.model.distance is not None
         return self.model.target.row_distances(self.model.distance, self.outputs, self.central, self.targets)
 
-    def _finished(self, outputs: Tensor) -> Tensor:
+    def finished(self, outputs: Tensor) -> Tensor:
+        """A network's outputs for these rows, as the loss takes them."""
         target = self.model.target
         return target.restrict(target.as_rows(outputs.to(self.model.loss_dtype)), self.domains)
 

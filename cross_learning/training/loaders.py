@@ -182,6 +182,19 @@ class LoaderFeed(Feed):
             yield self._step(model, stage, {name: batch}, read[name])
 
 
+class LoadersAlone(Feed):
+    """A dict of training loaders, read outside any trainer."""
+
+    def steps(self, model: DomainNetworks, stage: str) -> Iterator[Step]:
+        for name, loader in self.data.items() if stage == "train" else ():
+            place = model.spec.domains.index(str(name))
+            for batch in loader:
+                share = _share(model, name, move_data_to_device(batch, model.separated.device), check=True)
+                domains = torch.full_like(share["weights"], place, dtype=torch.int64)
+                sizes = domains.bincount(minlength=len(model.spec.domains)).tolist()
+                yield Step.of(model, share | {"domains": domains, "sizes": sizes})
+
+
 def _owners_of(given: Mapping[str, Any]) -> dict[str, int]:
     """The rank that has each domain's loaders."""
     loaders = [(stage, *pair) for stage, own in given.items() if isinstance(own, Mapping) for pair in own.items()]

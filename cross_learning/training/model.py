@@ -89,9 +89,14 @@ class TrainableModel(DomainNetworks, StoredModule):
 
     # Building
 
+    def method_for(self, spec: Mapping[str, Any]) -> Method:
+        """The method that would train on such data."""
+        return self.method.suited_to({**self.hparams, **self._parts}, DataSpec.of(spec))
+
     def make_networks(self, spec: Mapping[str, Any], download: bool) -> None:
         """Make all networks from one initialisation. Without `download`, a checkpoint will give the weights."""
-        self.spec, method, tasks = DataSpec.of(spec), self.method, None
+        self.spec, tasks = DataSpec.of(spec), None
+        self.method = method = self.method_for(self.spec)
         self._set_by_method = method.configure({**self.hparams, **self._parts}, self.spec)
         spec, options = self.spec, self.options
         require(

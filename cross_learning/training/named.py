@@ -29,7 +29,7 @@ class FunctionalCrossLearning(DomainModule):
 
     Args:
         epsilon: Bound on each domain's mean distance: one value, or one per domain. 0 is consensus, inf is agnostic.
-            auto lets the data set it, for tables and other vectors. (auto_0.1 is what release 0.1.0 stored as auto.)
+            auto lets the data set it. (auto_0.1 is what release 0.1.0 stored as auto.)
         distance: logits, kl, l1, l2 or l2_squared for classes; squared or absolute between raw outputs; or the import
             path of a function. By default logits for classes, and otherwise squared.
         dual_lr: Step size of the multipliers. By default it adapts to each multiplier and to epsilon, and after a

@@ -4,22 +4,23 @@ import copy
 import dataclasses
 import warnings
 from collections.abc import Mapping
-from typing import Any, cast
+from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
 
 from cross_learning.core.methods.auto.networks import Sites
+from cross_learning.core.sites.layer import SiteLayer
 from cross_learning.core.spec import DataSpec
 from cross_learning.core.targets import Target
-from cross_learning.errors import UsageError, require
+from cross_learning.errors import require
 from cross_learning.training.collapse import CollapseWatch
 from cross_learning.training.evaluation import Scoreboard, epoch_over
 from cross_learning.training.feeds import Managed, ManagedFeed
 from cross_learning.training.fingerprints import refuse_seen
 from cross_learning.training.launchers import outside_srun
-from cross_learning.training.loaders import spec_with_domains
+from cross_learning.training.loaders import LoadersAlone, spec_with_domains
 from cross_learning.training.model import TrainableModel
 from cross_learning.training.transfer import merged_spec
 
@@ -57,36 +58,32 @@ def adapt(model: TrainableModel, data: Any, epochs: int) -> list[str]:
     if isinstance(data, Managed) and data.hparams.get("hold_out"):
         data = data.held_out("train")
         require(len(data.sample_ids("train")), "The held-out domains have no training samples. Mark some as train.")
-    if feed := ManagedFeed(data) if isinstance(data, Managed) else None:
+    if managed := isinstance(data, Managed):
         data.use_all_for("train")
     counts, spec = dict(zip(model.spec.domains, model.spec.counts, strict=True)), _spec_for(model, data)
-    given = dict(zip(spec["domains"], spec["counts"], strict=True))
-    updates = feed is not None and model.method.has_site_layer
-    if (known := [name for name in counts if given.get(name)]) and not updates:
-        raise UsageError(
-            f"The model already has the domain {known[0]!r}, which takes new rows only under `epsilon` auto and "
-            "from a datamodule of this package. Remove its samples, or train on old and new ones with `start_from`."
-        )
-    if known:
-        cast(Sites, model.tasks).layer.check_has_sums()
-        _warn_of_repeats(model, data)
-    run = (model.seen.split, model.position, model.history, model.collapse, model.method.finished, model.intervals)
-    new, model.method.finished = add_domains(model, data), model.tasks is None or updates
-    if feed:
-        feed.attach(model, model.device)
-        (model.method.update if updates else model.method.begin)(epoch_over(model, feed))
-        model.seen.add(data.sample_ids("train"))
-    if not model.method.finished:
-        _train(model, data, epochs)
-    model.seen.split, model.position, model.history, model.collapse, model.method.finished, model.intervals = run
+    given, method = dict(zip(spec["domains"], spec["counts"], strict=True)), model.method
+    ids = data.sample_ids("train") if managed else model.seen.trained_on[:0]
+    if known := [name for name in counts if given.get(name)]:
+        _check_takes_rows(model, known[0], ids)
+    run = (model.seen.split, model.position, model.history, model.collapse, method.finished, model.intervals)
+    new, feed = add_domains(model, data), ManagedFeed(data) if managed else LoadersAlone(data)
+    method.finished = model.tasks is None or method.has_site_layer or not new
+    model.spec.counts = [0 if name in counts else given[name] for name in model.spec.domains]  # who may train
+    try:
+        if managed:
+            feed.attach(model, model.device)
+        if known or method.has_site_layer:
+            method.update(epoch_over(model, feed))
+        elif managed:
+            method.begin(epoch_over(model, feed))
+        if not method.finished:
+            _train(model, data if managed else {name: data[name] for name in data if str(name) in new}, epochs)
+    finally:
+        model.seen.split, model.position, model.history, model.collapse, method.finished, model.intervals = run
+        model.spec.counts = [counts.get(name, 0) for name in model.spec.domains]
+    model.seen.add(ids)
     model.spec.counts = [counts.get(name, 0) + given.get(name, 0) for name in model.spec.domains]
     return new
-
-
-def _warn_of_repeats(model: TrainableModel, data: Managed) -> None:
-    if 2 * (again := int(model.seen.includes(ids := data.sample_ids("train")).sum())) > len(ids):
-        note = f"{again} rows equal ones that the model has learnt from, and count again. Give only new rows."
-        warnings.warn(note, stacklevel=4)
 
 
 def update_sites(model: TrainableModel, data: Any, names: set[str]) -> Tensor | None:
@@ -100,12 +97,11 @@ def update_sites(model: TrainableModel, data: Any, names: set[str]) -> Tensor | 
     own = {key: [model.spec[key][t] for t in places] for key in ("domains", "counts")}
     if not (isinstance(model.tasks, Sites) and names <= set(own["domains"])):
         return None
-    model.tasks.layer.check_has_sums()
     view, feed, sites = copy.copy(model), ManagedFeed(data), torch.tensor(places, device=model.device)
     view.spec = DataSpec.of(model.spec | own)  # the same networks, of which the data sees only these sites
     data.use_all_for("train")
     feed.attach(view, model.device)
-    _warn_of_repeats(model, data)
+    _check_takes_rows(model, own["domains"][0], data.sample_ids("train"))
     collect = epoch_over(view, feed).collect
 
     def collect_for_model(stage: str, values_of: Any) -> Any:
@@ -117,6 +113,20 @@ def update_sites(model: TrainableModel, data: Any, names: set[str]) -> Tensor | 
     for place, count in zip(places, data.spec["counts"], strict=True):
         counts[place] += count
     return sites
+
+
+def _check_takes_rows(model: TrainableModel, name: str, ids: Tensor) -> None:
+    require(
+        model.method.updates_known,
+        f"The model already has the domain {name!r}, which takes new rows only through the site layer of `epsilon` "
+        "auto. Remove its samples, or train on old and new ones with `start_from`.",
+    )
+    for layer in model.modules():
+        if isinstance(layer, SiteLayer) and layer.counts.any():
+            layer.check_has_sums()
+    if 2 * (again := int(model.seen.includes(ids).sum())) > len(ids):
+        repeated = f"{again} rows equal ones that the model has learnt from, and count again. Give only new rows."
+        warnings.warn(repeated, stacklevel=4)
 
 
 def _train(model: TrainableModel, data: Any, epochs: int) -> None:

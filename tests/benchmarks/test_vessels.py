@@ -32,7 +32,7 @@ def test_only_the_settings_that_validate_best_are_tested(tmp_path, capsys, monke
     vessels.main(line := [str(data), "work", "--seeds", "1", "--epochs", "2"])
     table = rows(capsys)
     tested = sorted(Path("work").glob("*/test.json"))
-    assert len(tested) == 4 and all("_0.03_" in file.parent.name for file in tested)
+    assert len(tested) == 5 and all("_0.03_" in file.parent.name for file in tested)
     model = cross_learning.load(tested[0].with_name("last.ckpt"), network=vessels.UNet(3))
     images, masks = map(torch.stack, zip(*vessels.loaders(data, "test")["north"].dataset, strict=True))
     expected = 100 * f1_score(masks.flatten(), model(images, "north").argmax(1).flatten())

@@ -34,7 +34,11 @@ class Method(Part):
     selects_epoch = False
     """Whether the method itself keeps the best weights in the model, so that the last checkpoint is the best."""
     has_site_layer = False
-    """Whether it serves counts and further groupings, and lets known domains take new rows in `update`."""
+    """Whether it serves counts and further groupings, and solves for new domains without gradient steps."""
+    updates_known = False
+    """Whether known domains can take new rows, in `update`."""
+    uses_validation = False
+    """Whether training depends on the validation samples."""
     splits_by_domain = False
     """Whether `objective` is a sum over domains, and all else is right if each rank holds only `model.own_domains`."""
     finished = False
@@ -52,6 +56,10 @@ class Method(Part):
         """Called in an epoch's last step, before any checkpoint of it. Returns numbers to log, or lists for curves."""
         return {}
 
+    def suited_to(self, options: Mapping[str, Any], spec: DataSpec) -> "Method":
+        """The method that does this one's job for a model's options and its data."""
+        return self
+
     def configure(self, options: Mapping[str, Any], spec: DataSpec) -> dict[str, Any]:
         """The model's options that the method sets itself, given the user's. It refuses what it cannot serve."""
         return {}
@@ -63,7 +71,7 @@ class Method(Part):
         """Called before the first step of a run or of `adapt`, for what depends on the data."""
 
     def update(self, epoch: Epoch) -> None:
-        """With `has_site_layer`: let domains, new or known, take the epoch's samples beside any earlier ones."""
+        """With `updates_known`: let domains take the epoch's samples beside any earlier ones."""
 
     def start(self) -> None:
         """Called when training starts or resumes, with the networks on their device."""

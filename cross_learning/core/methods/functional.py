@@ -21,6 +21,14 @@ from cross_learning.core.step import Epoch, Step
 from cross_learning.errors import require
 
 
+def adaptive_step(multipliers: np.ndarray, excess: np.ndarray) -> np.ndarray:
+    """A dual step in proportion to lambda and to `excess`, the root of distance / epsilon, so that no scale matters.
+
+    The upper limit keeps lambda from doubling in every epoch when epsilon is out of reach.
+    """
+    return ((multipliers + 0.05) * excess.clip(1 / 2, 2) - 0.05).clip(0, 100)
+
+
 class Functional(Constrained):
     """It is the paper's algorithm with `warm_start=0`, `supervise_central=False` and a number for `dual_lr`."""
 
@@ -37,10 +45,7 @@ class Functional(Constrained):
         """The next multipliers."""
         if self.dual_lr is not None:
             return np.maximum(0, self.multipliers + self.dual_lr * (distances - self.epsilon))
-        # A step in proportion to lambda and to the relative excess, so that no scale matters. The upper limit keeps
-        # lambda from doubling in every epoch when epsilon is out of reach.
-        factors = np.sqrt(distances / self.epsilon).clip(1 / 2, 2)
-        return ((self.multipliers + 0.05) * factors - 0.05).clip(0, 100)
+        return adaptive_step(self.multipliers, np.sqrt(distances / self.epsilon))
 
     def after_epoch(self, epoch: Epoch) -> dict[str, float]:
         if self.at_extreme:

@@ -39,11 +39,14 @@ class Adapters(TaskNetworks):
     def forward(self, inputs: Any, domains: Tensor, sizes: list[int]) -> Tensor:
         return self.with_central(inputs, domains)[0]
 
+    def per_domain(self) -> list[nn.Parameter]:
+        """The parameters that have the domains along their second axis."""
+        return [values for name, values in self.named_parameters() if _is_per_domain(name)]
+
     @torch.no_grad()
     def start_from(self, central: nn.Module) -> None:
-        for name, values in self.named_parameters():
-            if _is_per_domain(name):
-                values.zero_()
+        for values in self.per_domain():
+            values.zero_()
 
     def take_from(self, other: TaskNetworks | None, places: Sequence[int], central: nn.Module | None) -> None:
         if other is None:

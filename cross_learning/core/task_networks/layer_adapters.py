@@ -11,11 +11,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from cross_learning.core.networks.building import evaluating, last_layer, map_inputs, probe
+from cross_learning.core.networks.building import LINEAR, evaluating, last_layer, map_inputs, probe
 from cross_learning.core.networks.table import TableNetwork
 from cross_learning.core.task_networks.adapters import Adapters, TableAdapters
 from cross_learning.core.task_networks.passes import Call, TwoPasses, trace
-from cross_learning.core.task_networks.updates import LowRank, Update, agree, directions_of, update_for
+from cross_learning.core.task_networks.updates import LowRank, Update, agree, directions_of, of_rows, update_for
 from cross_learning.errors import require
 
 Layers = str | int | Sequence[str]
@@ -32,8 +32,9 @@ class LayerAdapters(Adapters):
     """For a head that is an nn.Linear or a convolution. Low-rank updates lie along directions that domains share.
 
     Args:
-        layers: What is adapted beside the head: nothing (head), all, the last so many linear and convolutional layers
-            with the normalisation layers after them, or the modules with these names, which may hold a *.
+        layers: What is adapted beside the head: nothing (head); the normalisation layers, or without any the channels
+            of the others (gains); all; the last so many linear and convolutional layers with the normalisation layers
+            after them; or the modules with these names, which may hold a *.
         rank: How many directions each layer learns. By default 16 in the head and 4 elsewhere.
         shared: Whether the network's weights before its head are trained or frozen.
         lr_factor: The adapters' learning rate, as a multiple of `lr`.
@@ -47,14 +48,16 @@ class LayerAdapters(Adapters):
         rank: int | None = None,
         layers: Layers = "head",
         shared: Literal["trained", "frozen"] = "trained",
-        lr_factor: float = 1.0,
+        lr_factor: float = 10.0,
     ) -> None:
         require(rank is None or (isinstance(rank, int) and rank > 0), f"The adapters' rank is {rank}. Give 1 or more.")
         require(shared in ("trained", "frozen"), f"The adapters' shared is {shared!r}. Give trained or frozen.")
         require(0 < float(lr_factor) < math.inf, f"The adapters' lr_factor is {lr_factor}. Give a positive number.")
         name, head = last_layer(network, example)
-        problem = "Adapters need a network whose last nn.Linear or convolution has a bias, and runs once. Use copies."
-        require(head is not None and head.bias is not None and getattr(head, "groups", 1) == 1, problem)
+        problem = (
+            "Adapters need a last nn.Linear or convolution that runs once. Give a number for `epsilon`, and use copies."
+        )
+        require(head is not None and getattr(head, "groups", 1) == 1, problem)
         rank_in_head = min(rank or _HEAD_RANK, head.weight[0].numel())
         super().__init__(network, count, 1, len(head.weight), rank_in_head)
         self._head, self._axis = name, -1 if isinstance(head, nn.Linear) else 1
@@ -63,12 +66,17 @@ class LayerAdapters(Adapters):
         calls = trace(network, example)
         # The head's change can be added to the network's outputs, unless something follows it, such as a resizing.
         last = any(call.name == name and call.outputs is calls[0].outputs and not call.overwritten for call in calls)
-        self._passes = None if last else TwoPasses(network, calls, [name])
+        self.ends_in_head, self._passes = last, None if last else TwoPasses(network, calls, [name])
         require(self._merges_exactly(example), problem)
         if layers != "head":
-            self._adapt_layers(layers, example, calls, count, rank or _INNER_RANK)
+            self._adapt_layers(layers, example, calls, count, 0 if layers == "gains" else rank or _INNER_RANK)
         if shared == "frozen":
             _freeze(network, head)
+
+    @property
+    def head(self) -> Any:
+        """The central network's last linear or convolutional layer."""
+        return self._central[0].get_submodule(self._head)
 
     def _adapt_layers(self, layers: Layers, example: Any, calls: list[Call], count: int, rank: int) -> None:
         (network,), found = self._central, dict[str, Update | None]()
@@ -78,7 +86,8 @@ class LayerAdapters(Adapters):
                 with evaluating(layer):
                     found[call.name] = update_for(layer, call.inputs[0], count, rank)
         updates = {name: update for name, update in found.items() if update is not None}
-        self.layer_names = _chosen(layers, updates)
+        norms = [name for name in updates if not isinstance(network.get_submodule(name), LINEAR)]
+        self.layer_names = (norms or _chosen("all", updates)) if layers == "gains" else _chosen(layers, updates)
         self.updates.extend(updates[name] for name in self.layer_names)
         self._passes = TwoPasses(network, calls, self.layer_names)
         require(
@@ -104,7 +113,7 @@ class LayerAdapters(Adapters):
     def _departure(self, hidden: Tensor, domains: Tensor) -> Tensor:
         """What each row's domain adds to the head's outputs, given the head's inputs."""
         features = self.directions(hidden).movedim(self._axis, -1)
-        levels, slopes = self.levels[0].index_select(0, domains), self.slopes[0].index_select(0, domains)
+        levels, slopes = of_rows(self.levels, domains), of_rows(self.slopes, domains)
         by_element = levels[:, None] + features.reshape(domains.shape[0], -1, features.shape[-1]) @ slopes.mT
         return by_element.view(*features.shape[:-1], -1).movedim(-1, self._axis)
 
@@ -113,7 +122,7 @@ class LayerAdapters(Adapters):
         """Give each row its domain's layers."""
         at = self._central[0].get_submodule
         with contextlib.ExitStack() as hooks:
-            head = at(self._head).register_forward_hook(lambda _, args, out: out + self._departure(args[0], domains))
+            head = self.head.register_forward_hook(lambda _, args, out: out + self._departure(args[0], domains))
             hooks.enter_context(head)
             for name, update in zip(self.layer_names, self.updates, strict=True):
 
@@ -125,11 +134,11 @@ class LayerAdapters(Adapters):
 
     def with_central(self, inputs: Any, domains: Tensor) -> tuple[Tensor, Tensor]:
         (network,), hidden = self._central, list[Tensor]()
-        with _uncompiled():
+        with uncompiled():
             if self._passes is not None:
                 central, outputs = self._passes(network, inputs, self._changes(domains))
                 return outputs, central
-            with network.get_submodule(self._head).register_forward_pre_hook(lambda _, args: hidden.append(args[0])):
+            with self.head.register_forward_pre_hook(lambda _, args: hidden.append(args[0])):
                 central = network(inputs)
         return central + self._departure(hidden[-1], domains), central
 
@@ -139,9 +148,15 @@ class LayerAdapters(Adapters):
         merged = copy.deepcopy(self._central[0])
         for name, update in zip(self.layer_names, self.updates, strict=True):
             cast(Update, update).merge(merged.get_submodule(name), domain)
-        head = merged.get_submodule(self._head)
-        head.get_parameter("weight").add_(torch.tensordot(self.slopes[0, domain], self.directions.weight, 1))
-        head.get_parameter("bias").add_(self.levels[0, domain])
+        head, change = (
+            merged.get_submodule(self._head),
+            torch.tensordot(self.slopes[0, domain], self.directions.weight, 1),
+        )
+        bias = self.levels[0, domain] + (0 if self.head.bias is None else self.head.bias)
+        head.weight, head.bias = (
+            nn.Parameter(self.head.weight + change),
+            nn.Parameter(bias),
+        )  # others may be tied to them
         return merged
 
     def shared_parts(self) -> list[nn.Module]:
@@ -158,7 +173,7 @@ def _head_directions(head: Any, rank: int) -> Any:
     return directions
 
 
-def _uncompiled() -> contextlib.AbstractContextManager:
+def uncompiled() -> contextlib.AbstractContextManager:
     """A compiled network would ignore hooks that were added after its first pass."""
     return contextlib.nullcontext() if torch.compiler.is_exporting() else torch.compiler.set_stance("force_eager")
 

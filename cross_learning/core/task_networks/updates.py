@@ -11,6 +11,12 @@ from torch import Tensor, nn
 from cross_learning.core.networks.building import LINEAR
 
 
+def of_rows(per_domain: Tensor, domains: Tensor) -> Tensor:
+    """Each row's entry of a parameter that has the domains along its second axis. The index -1 gets zeros."""
+    own = per_domain[0].index_select(0, domains.clamp_min(0))
+    return own * (domains >= 0).view(-1, *[1] * (own.ndim - 1))
+
+
 class Update(nn.Module, abc.ABC):
     """`per_domain` has the domains along its second axis, and at zero the layer is as it was."""
 
@@ -48,7 +54,7 @@ class LowRank(Update):
         self.per_domain = nn.Parameter(layer.weight.new_zeros(1, count, len(self.directions.weight), len(layer.weight)))
 
     def forward(self, inputs: Tensor, outputs: Tensor, domains: Tensor) -> Tensor:
-        own = self.per_domain[0].index_select(0, domains)
+        own = of_rows(self.per_domain, domains)
         features, moved = self.directions(inputs), outputs.movedim(self.axis, -1)
         if self.axis == 1 and not moved.is_contiguous():  # the layout must stay, since a network may view() the outputs
             by_row = features.unflatten(0, (own.shape[0], -1)).flatten(3)
@@ -61,7 +67,7 @@ class LowRank(Update):
 
 
 class ScaleAndShift(Update):
-    """A factor and an offset for each channel of a normalisation layer. One without a bias gets only the factor."""
+    """A factor and an offset for each channel that a layer gives. One without a bias gets only the factor."""
 
     def __init__(self, layer: Any, count: int, axis: int) -> None:
         super().__init__()
@@ -69,7 +75,7 @@ class ScaleAndShift(Update):
         self.per_domain = nn.Parameter(layer.weight.new_zeros(1, count, 1 + self.shifts, len(layer.weight)))
 
     def forward(self, inputs: Tensor, outputs: Tensor, domains: Tensor) -> Tensor:
-        own, shape = self.per_domain[0].index_select(0, domains).to(outputs.dtype), [1] * outputs.ndim
+        own, shape = of_rows(self.per_domain, domains).to(outputs.dtype), [1] * outputs.ndim
         shape[self.axis] = own.shape[2]
         by_row, own = outputs.unflatten(0, (own.shape[0], -1)), own.unflatten(2, shape)
         by_row = torch.addcmul(own[:, 1], by_row, 1 + own[:, 0]) if self.shifts else by_row * (1 + own[:, 0])
@@ -78,12 +84,14 @@ class ScaleAndShift(Update):
     def merged(self, layer: Any, domain: int) -> dict[str, Tensor]:
         own = self.per_domain[0, domain]
         bias = {"bias": layer.bias * (1 + own[0]) + own[1]} if self.shifts else {}
-        return {"weight": layer.weight * (1 + own[0])} | bias
+        return {"weight": layer.weight * (1 + own[0]).view(-1, *[1] * (layer.weight.ndim - 1))} | bias
 
 
 def _candidates(layer: nn.Module, outputs: Tensor, count: int, rank: int) -> Iterator[Update]:
     weight = dict(layer.named_parameters(recurse=False)).get("weight")
-    if weight is not None and isinstance(layer, LINEAR) and getattr(layer, "groups", 1) == 1:
+    if weight is not None and isinstance(layer, LINEAR) and not rank:
+        yield ScaleAndShift(layer, count, -1 if isinstance(layer, nn.Linear) else 1)
+    elif weight is not None and isinstance(layer, LINEAR) and getattr(layer, "groups", 1) == 1:
         yield LowRank(layer, count, rank)
     elif weight is not None and weight.ndim == 1 and outputs.ndim > 1:
         yield from (ScaleAndShift(layer, count, axis) for axis in (1, -1) if outputs.shape[axis] == len(weight))
@@ -98,7 +106,8 @@ def agree(a: Tensor, b: Tensor) -> bool:
 def update_for(layer: nn.Module, inputs: Tensor, count: int, rank: int) -> Update | None:
     """The update that merges exactly into a layer in eval mode, as a trial on its inputs shows, if there is one.
 
-    The trial finds the channels' axis, and rules out a layer that does more than its class suggests.
+    The trial finds the channels' axis, and rules out a layer that does more than its class suggests. At `rank` 0 a
+    linear or convolutional layer gets a factor and an offset.
     """
     for update in _candidates(layer, layer(inputs.clone()), count, rank):
         trial = torch.randn_like(inputs)

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from cross_learning.core import ranks
+from cross_learning.core.methods.auto.any_network import AutoAdapters
 from cross_learning.core.methods.auto.centre_fitting import grow_trees, start_centre
 from cross_learning.core.methods.auto.networks import Centre, Sites, full_precision
 from cross_learning.core.methods.auto.sample import ROWS_AT_ONCE, Sample, values_of
@@ -46,7 +47,7 @@ class Learner(nn.Module):
 
 
 class Auto(Method):
-    """Sharing that sets itself, for tables and other vectors.
+    """Sharing that sets itself, for tables and other vectors. Any other network gets `AutoAdapters`.
 
     Args:
         epsilon: Fixes the mean square by which a site's slopes move its outputs, in units of the noise's variance. At 0
@@ -56,7 +57,7 @@ class Auto(Method):
             backbone's features.
     """
 
-    selects_epoch = has_site_layer = splits_by_domain = True
+    selects_epoch = has_site_layer = updates_known = splits_by_domain = True
     weights: Learner
 
     def __init__(self, epsilon: float | None = None, patience: int = 5, lr: float | None = None) -> None:
@@ -68,16 +69,18 @@ class Auto(Method):
         self._kept: tuple[Sample, Tensor] | None = None  # all rows, and the trees' outputs without them
         self._remarks: list[str] = []
 
+    def suited_to(self, options: Mapping[str, Any], spec: DataSpec) -> Method:
+        vectors = isinstance(spec.input_shape, list) and len(spec.input_shape) < 3
+        if options["network"] in (("table", "linear", None) if vectors else ("table",)) and not spec.get("dense"):
+            return self
+        require(
+            self._epsilon is None and self._given_lr is None,
+            "On this network, `auto` takes no arguments. Leave them out, or give `epsilon` a number.",
+        )
+        return AutoAdapters()
+
     def configure(self, options: Mapping[str, Any], spec: DataSpec) -> dict[str, Any]:
         option, lr_is_given = options["network"], options["lr"] != DEFAULT_LR
-        vectors = isinstance(spec.input_shape, list) and len(spec.input_shape) < 3
-        require(
-            option in (None, "table", "linear")
-            and (option or vectors or options["backbone"])
-            and not spec.get("dense"),
-            "`epsilon` auto trains the network table, or linear, on vectors or on a `backbone`'s features. For "
-            "another network give `epsilon` a number, or run a sweep.",
-        )
         require(options["task_networks"] in (None, "adapters"), "`epsilon` auto sets `task_networks`. Leave it out.")
         require(not lr_is_given or self._given_lr in (None, options["lr"]), "`lr` is given twice. Keep one.")
         self._by_metric, self._by_domain = options["metric"] is not None, options["weighting"] == "domain"

@@ -43,7 +43,7 @@ MEMBERS = (
 class NineMembers(Method):
     """Its options have been checked by the release that stored them."""
 
-    selects_epoch = True
+    selects_epoch = uses_validation = True
     weights: Learner
 
     def __init__(self, epsilon: float | None = None, patience: int = 12, lr: float | None = None) -> None:
