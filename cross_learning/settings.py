@@ -16,6 +16,7 @@ from lightning.pytorch import LightningDataModule, LightningModule
 
 from cross_learning.core.factories import UNSTORED, arguments_of, import_path, resolve
 from cross_learning.core.methods.base import Method
+from cross_learning.core.methods.functional import Functional
 from cross_learning.core.networks.pretrained import is_pretrained
 from cross_learning.errors import require
 from cross_learning.fitting import JOB_OPTIONS, Settings
@@ -29,30 +30,32 @@ NAME_OPTIONS = {"ignore", "categorical", "numeric", "missing", "hold_out", "text
 NAME_OPTIONS |= {"time", "weight", "exposure", "user_column", "item_column", "rating_column", "time_column"}
 """The data's options that hold names, which stay as they were typed. YAML would make 8 of 010, and false of no."""
 _PACKAGES = {"model": ("cross_learning", LightningModule), "data": ("datamodules", LightningDataModule)}
+_IMAGES = (DomainFolderDataModule, RotatedDigitsDataModule)
+_NOT_FOR_AUTO = {*arguments_of(Functional), "task_networks", "compile"}
 _ESTIMATORS = ("CrossLearningClassifier", "CrossLearningRegressor")  # no modules, and slow to import
 
 
 def resolve_settings(layers: Sequence[Settings], default_model: bool = True) -> Settings:
-    """Merge layers over the defaults that suit them. Without `default_model`, a table gets auto only if it is named."""
+    """Merge layers over the defaults that suit them. Without `default_model`, auto is used only if it is named."""
     (model_class, model), (data_class, data) = (_merged(section, layers) for section in _PACKAGES)
     data_class, defaults = data_class or _implied_data(data), list[Settings]()
-    if issubclass(data_class, TableDataModule):
-        # The default model stays unless another is named: by its method, its network or an epsilon.
-        named = model_class or model.get("network") not in (None, "table") or "epsilon" in model
+    is_open = default_model and not model_class and "epsilon" not in model
+    auto = is_open and ((_started_from(model) or {"epsilon": "auto"}).get("epsilon"))
+    if issubclass(data_class, TableDataModule) and model.get("network") in (None, "table", "linear"):
+        auto = auto if model.get("network") != "linear" else None
         if is_auto(model):
             defaults.append(_preset("tables") | {"model": {}})
-        elif default_model and not named and is_auto(_started_from(model) or {"epsilon": "auto"}):
+            _drop_presets_rate(model, layers)
+        elif auto == "auto":
             defaults.append(_preset("tables"))
-        elif default_model and not named and _started_from(model).get("epsilon") == "auto_0.1":
-            defaults.append(_preset("tables") | {"model": {"epsilon": "auto_0.1"}, "data": {"val_fraction": 0.2}})
-        lacks_encoder = "backbone" in arguments_of(model_class or FunctionalCrossLearning).keys() - model.keys()
-        if data.get("text") and lacks_encoder and not is_pretrained(model.get("network")):
-            backbone = _started_from(model).get("backbone") or _preset("text")["model"]["backbone"]
-            defaults.append({"model": {"backbone": backbone}})
-    if is_auto(model) and "lr" in model:  # a preset's rate is for its own method, and far too high for auto
-        from_presets = [_preset(name).get("model") for name in presets()]
-        if "lr" not in _merged("model", [layer for layer in layers if layer.get("model") not in from_presets])[1]:
-            del model["lr"]
+        elif auto == "auto_0.1":
+            defaults.append(_preset("tables") | {"model": {"epsilon": auto}, "data": {"val_fraction": 0.2}})
+    elif auto == "auto" and (issubclass(data_class, _IMAGES) or data.get("text")) and not model.keys() & _NOT_FOR_AUTO:
+        defaults.append({"model": {"epsilon": "auto"}})
+    lacks_encoder = "backbone" in arguments_of(model_class or FunctionalCrossLearning).keys() - model.keys()
+    if issubclass(data_class, TableDataModule) and data.get("text") and lacks_encoder:
+        backbone = _started_from(model).get("backbone") or _preset("text")["model"]["backbone"]
+        defaults += [] if is_pretrained(model.get("network")) else [{"model": {"backbone": backbone}}]
     settings: Settings = {"trainer": {}}
     for layer in (*defaults, *layers):
         settings |= layer | {"trainer": settings["trainer"] | _mapping(layer.get("trainer"), "trainer")}
@@ -61,6 +64,13 @@ def resolve_settings(layers: Sequence[Settings], default_model: bool = True) -> 
         extra = {"dict_kwargs": options.pop("dict_kwargs")} if "dict_kwargs" in options else {}
         settings[section] = {"class_path": import_path(kind), "init_args": options} | extra
     return settings
+
+
+def _drop_presets_rate(model: Settings, layers: Sequence[Settings]) -> None:
+    """A preset's rate is for its own method, and far too high for the table's `auto`."""
+    from_presets = [_preset(name).get("model") for name in presets()]
+    if "lr" not in _merged("model", [layer for layer in layers if layer.get("model") not in from_presets])[1]:
+        model.pop("lr", None)
 
 
 def is_auto(model: Mapping[str, Any]) -> bool:

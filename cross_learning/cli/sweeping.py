@@ -43,7 +43,7 @@ _WITHOUT_AUTO = "Note: this leaves out auto, the model that fit trains on a tabl
 _OPTIONS: dict[str, tuple[Any, Any, str]] = {
     "output": (str, "sweep", "The sweep's folder."),
     "seeds": (int, 3, "Runs per candidate."),
-    "methods": (list[str] | str, list(METHODS), "Names or import paths. Consensus and agnostic always run."),
+    "methods": (list[str] | str | None, None, "Names or import paths; by default all. The two extremes always run."),
     "epsilons": (_PerMethod, None, "A list, or one per method. By default derived."),
     "lrs": (_PerMethod, None, "A list, or one per method. By default the model's lr."),
     "method_options": (dict[str, dict[str, Any]] | None, None, "Model options by method, or by a variant's name."),
@@ -72,25 +72,36 @@ def _for_method(settings: Settings, option: str, method: str, methods: Sequence[
     return sorted(set(map(float, given)))
 
 
-def _plan(settings: Settings) -> Plan:
+def _plan(settings: Settings, data: Any, stored: Plan | None) -> Plan:
+    """A sweep that goes on keeps its choice of auto, which may be none, or that of release 0.1.0."""
     require(settings["seeds"] >= 1, f"--seeds is {settings['seeds']}. Give 1 or more.")
     require("lr" in settings["model"]["init_args"], "sweep compares networks over domains. For this model use fit.")
     require(settings["trainer"]["max_time"] is None, "max_time would give the runs unequal training. Use max_epochs.")
     asked = settings["methods"].split(",") if isinstance(settings["methods"], str) else settings["methods"]
+    require(isinstance(data, Managed), "sweep needs one of the datamodules of this package. Change --data.")
+    if asked is None:
+        asked = [*METHODS, *["auto"] * ("auto" in stored.models if stored else not _is_plain_table(data))]
     plan = Plan(models := models_of(settings["model"], asked, settings["method_options"] or {}), {}, settings["seeds"])
+    if stored and "auto" in models.keys() & stored.models.keys():
+        models["auto"]["init_args"]["epsilon"] = stored.models["auto"]["init_args"]["epsilon"]
     for name, section in models.items():
         plan.lrs[name] = _for_method(settings, "lrs", name, list(models)) or [float(section["init_args"]["lr"])]
         if takes_epsilon(section):
             plan.epsilons[name] = _for_method(settings, "epsilons", name, list(models))
         model = instantiate(plan.model(Candidate(name, 1.0 if name in plan.epsilons else None, 1.0)))  # may refuse
-        if model.method.selects_epoch and not isinstance(settings["lrs"], dict):  # common rates are the others'
+        if model.method_for(data.spec).selects_epoch and not isinstance(
+            settings["lrs"], dict
+        ):  # common rates are the others'
             plan.lrs[name] = [DEFAULT_LR]
     return plan
 
 
+def _is_plain_table(data: Any) -> bool:
+    return data.spec.get("input_kind") == "table" and "text" not in data.spec
+
+
 def _folds(settings: Settings, data: Any) -> int:
     """How many folds select. Unasked, they never replace validation rows that the user has marked or done without."""
-    require(isinstance(data, Managed), "sweep needs one of the datamodules of this package. Change --data.")
     asked = count = settings["folds"]
     require(asked in (None, 0) or asked >= 2, f"--folds is {asked}. Give 2 or more, or 0 for none.")
     if asked is None:
@@ -166,9 +177,8 @@ def _run(options: Options, args: Sequence[str], store: Store, helper: jobs.Job |
     data_options, is_auto = settings["data"]["init_args"], settings["model"]["init_args"].get("epsilon") == "auto"
     if is_auto and data_options.get("val_fraction") == 0 and "--data.val_fraction" not in options.flags:
         data_options["val_fraction"] = 0.2  # the presets for auto have none, and a sweep chooses on them
-    plan, shard, data = _plan(settings), parse_shard(settings["shard"]), instantiate(settings["data"])
-    if store.settings and "auto" in plan.models.keys() & store.plan.models.keys():  # which may be that of release 0.1.0
-        plan.models["auto"]["init_args"]["epsilon"] = store.plan.models["auto"]["init_args"]["epsilon"]
+    shard, data = parse_shard(settings["shard"]), instantiate(settings["data"])
+    plan = _plan(settings, data, store.plan if store.settings else None)
     job = helper or jobs.Job(0, _job_count(options, store, shard), start=os.urandom(6).hex())
     make_trainer = _trainers(options, shard, job.index, job.count)
     plan.folds = _folds(settings, data)
@@ -180,7 +190,7 @@ def _run(options: Options, args: Sequence[str], store: Store, helper: jobs.Job |
             used = (str(_trainers(options, shard, i, job.count)().strategy.root_device) for i in range(job.count))
             warnings = "".join(f"\n{line}" for line in devices.splitlines()[1:])
             devices = f"Devices: {', '.join(dict.fromkeys(used))}, {job.count} jobs.{warnings}"
-        lacks_auto = data.spec.get("input_kind") == "table" and "text" not in data.spec and "auto" not in plan.models
+        lacks_auto = _is_plain_table(data) and "auto" not in plan.models
         print(devices, *about_data["notes"], *[_WITHOUT_AUTO] * lacks_auto, sep="\n", flush=True)
     with store.lock():
         store.join(plan, shared, about_data, folds_given=settings["folds"] is not None)
@@ -210,7 +220,7 @@ def _finish(outcome: Outcome, runner: Runner | None, refit: bool) -> list[str]:
         for candidate in set(store.plan.candidates()) - {selected}:
             shutil.rmtree(store.checkpoint(candidate).parent, ignore_errors=True)
     if refit and runner is not None and selected is not None:
-        if (method := instantiate(store.plan.model(selected)).method).selects_epoch and not method.has_site_layer:
+        if runner.uses_validation(selected):
             print(f"Note: {selected.method} is not refitted, since it trains with the help of its validation samples.")
         elif error_text := runner.keep_checkpoint(selected, REFIT):
             errors.append(f"The refit failed, so the checkpoint is the first seed's: {error_text}")

@@ -49,7 +49,8 @@ def models_of(configured: Section, asked: Sequence[str], method_options: Mapping
 def _section(name: str, shared: Section) -> Section:
     """The model for a built-in method's name, or for the import path of a Method or of a module."""
     if name in AUTO:
-        return {"class_path": METHODS["functional"], "init_args": shared | {"epsilon": name}}
+        own = {"epsilon": name} | ({"task_networks": None, "compile": False} if name == "auto" else {})
+        return {"class_path": METHODS["functional"], "init_args": shared | own}
     kind: Any = resolve(METHODS.get(name, name), "method", {})
     valid = isinstance(kind, type) and issubclass(kind, Method | DomainModule)
     require(valid, f"{name} is not a method. Name a subclass of Method.")

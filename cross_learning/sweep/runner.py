@@ -116,13 +116,16 @@ class Runner:
         print(f"{candidate} {describe_trial(trial)}  {seconds:g} s{note}\n", end="", flush=True)  # one write a line
         return result | {"seconds": seconds}, rows
 
+    def uses_validation(self, candidate: Candidate) -> bool:
+        """Whether a candidate's training depends on validation samples."""
+        return instantiate(self._store.plan.model(candidate)).method_for(self._data.spec).uses_validation
+
     def _train(self, candidate: Candidate, trial: Trial, warm_start: WarmStart | None) -> tuple[Result, Rows]:
         settings, folder = self._settings, self._store.run_dir(candidate, trial)
         checkpoint, is_fold = self._store.checkpoint(candidate, trial), isinstance(trial, Fold)
         offset = trial.index if isinstance(trial, Fold) else trial if isinstance(trial, int) else 0
         section = self._store.plan.model(candidate)
-        method = instantiate(section).method if is_fold else None
-        data = self.data_for(trial, validate=bool(method and method.selects_epoch and not method.has_site_layer))
+        data = self.data_for(trial, validate=is_fold and self.uses_validation(candidate))
         callbacks = [RunCheckpoints(run_dir=folder, every_epoch=False), *filter(None, [warm_start])]
         if warm_start is not None:
             warm_start.hand_over(section, checkpoint)

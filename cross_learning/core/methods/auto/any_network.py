@@ -24,6 +24,7 @@ from cross_learning.core.spec import DataSpec
 from cross_learning.core.step import Epoch, Step
 from cross_learning.core.targets.per_row import Classes, LabelSets, Numbers
 from cross_learning.core.task_networks.gains import Gains
+from cross_learning.errors import require
 
 _PAIRED = 5  # one in so many rows also goes through the central network
 _TRIED = (0.5, 0.75, 1.0)  # mixtures, since outputs beyond f_t may be no valid input of a user's loss
@@ -38,6 +39,7 @@ class AutoAdapters(Method):
     uses_validation = True
 
     def configure(self, options: Mapping[str, Any], spec: DataSpec) -> dict[str, Any]:
+        require(not options["compile"], "`epsilon` auto changes the layers in each pass. Leave `compile` out.")
         return insisting(options, task_networks=Gains)
 
     def setup(self) -> None:
