@@ -40,8 +40,17 @@ def options(stored: Any) -> Any:
     return _model_before_loaders(current) if current.keys() >= _SAVED_MODEL and "classes" not in current else current
 
 
+def names_layer_adapters(model: dict[str, Any]) -> bool:
+    """Whether a model's options ask for adapters on another network than the table's."""
+    kind, network = (
+        option.get("class_path") if isinstance(option, dict) else option
+        for option in (model.get("task_networks"), model.get("network"))
+    )
+    return kind == "adapters" and network != "table"
+
+
 def _model_before_loaders(model: dict[str, Any]) -> dict[str, Any]:
-    """Up to 0.1.0 two defaults were values, and `auto` was another model, which ignored two options."""
+    """Up to 0.1.0 three defaults were values, adapters were slower, and `auto` was a model that ignored two options."""
     holder, key = (model["method"], "class_path") if isinstance(model.get("method"), dict) else (model, "method")
     key = key if key in holder else "epsilon"
     if holder.get(key) in ("auto", "cross_learning.core.methods.auto.method.Auto"):
@@ -51,6 +60,11 @@ def _model_before_loaders(model: dict[str, Any]) -> dict[str, Any]:
         model["weighting"] = None
     if model["weight_decay"] == 0.05 and model["optimizer"] in _OPTIMIZER_NAMES:
         model["weight_decay"] = None
+    if names_layer_adapters(model) and holder.get(key) != "auto_0.1":
+        given = model["task_networks"].get("init_args") if isinstance(model["task_networks"], dict) else None
+        model["task_networks"] = {"class_path": "adapters", "init_args": {"lr_factor": 1.0} | (given or {})}
+    elif "supervise_central" in model and model.get("warm_start") == 0.5:
+        model["warm_start"] = None
     return model | {"classes": None, "ignore_index": None}
 
 

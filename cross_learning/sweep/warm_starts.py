@@ -13,8 +13,7 @@ from typing import Any
 
 from lightning.pytorch import Callback, Trainer
 
-from cross_learning.core.factories import arguments_of, import_path, instantiate, resolve
-from cross_learning.core.methods import AUTO
+from cross_learning.core.factories import arguments_of, import_path, instantiate
 from cross_learning.core.step import Epoch
 from cross_learning.errors import UsageError
 from cross_learning.sweep.plan import METHODS, Candidate, Trial, describe_trial
@@ -33,8 +32,7 @@ def shared_file(store: Store, candidate: Candidate, trial: Trial) -> Path | None
     options, watched = section["init_args"], store.settings["trainer"].get("callbacks")  # which may act on any epoch
     if section["class_path"] not in _SHARING or watched or options.get("start_from"):
         return None
-    share = options.get("warm_start", arguments_of(resolve(section["class_path"], "model", {}))["warm_start"].default)
-    if not share or options.get("epsilon") in AUTO:
+    if not (share := instantiate(section).method.warm_start):
         return None
     common = {name: value for name, value in options.items() if name in arguments_of(DomainModule)}
     digest = hashlib.sha256(json.dumps([common, share], sort_keys=True).encode()).hexdigest()[:12]

@@ -7,6 +7,7 @@ from cross_learning.core.methods import AUTO, METHODS, FineTuned, Functional, Pa
 from cross_learning.core.methods.base import Method
 from cross_learning.core.methods.constrained import Epsilon
 from cross_learning.errors import require
+from cross_learning.migrate import names_layer_adapters
 from cross_learning.training.module import DomainModule
 
 
@@ -37,7 +38,8 @@ class FunctionalCrossLearning(DomainModule):
         constraint_evaluation: Take the dual step from the distances seen during the epoch (running), or from a
             further pass in eval mode at its final weights (exact).
         supervise_central: Add the central network's own loss on every domain to the objective.
-        warm_start: Share of the epochs in which the central network trains alone. The tasks then start from it.
+        warm_start: Share of the epochs in which the central network trains alone. The tasks then start from it. By
+            default half, and none with adapters, which find nothing to learn once the network fits its samples.
     """
 
     def __init__(
@@ -47,20 +49,21 @@ class FunctionalCrossLearning(DomainModule):
         dual_lr: float | None = None,
         constraint_evaluation: Literal["running", "exact"] = "running",
         supervise_central: bool = True,
-        warm_start: float = 0.5,
+        warm_start: float | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        own = (distance, dual_lr, constraint_evaluation, supervise_central, warm_start)
+        own = (distance, dual_lr, constraint_evaluation, supervise_central)
         if isinstance(epsilon, str) and epsilon in AUTO:
             require(
-                own == (None, None, "running", True, 0.5),
+                own == (None, None, "running", True) and warm_start is None,
                 "`epsilon` auto sets the distance, the dual step and the start itself. Leave their options out, or "
                 "give a number.",
             )
             self.method = METHODS[epsilon]()
         else:
-            self.method = Functional(cast(Epsilon, epsilon), *own)
+            usual = 0.0 if names_layer_adapters(kwargs) else 0.5
+            self.method = Functional(cast(Epsilon, epsilon), *own, usual if warm_start is None else warm_start)
 
 
 class ParametricCrossLearning(DomainModule):

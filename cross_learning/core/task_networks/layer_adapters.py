@@ -62,7 +62,7 @@ class LayerAdapters(Adapters):
         super().__init__(network, count, 1, len(head.weight), rank_in_head)
         self._head, self._axis = name, -1 if isinstance(head, nn.Linear) else 1
         self.directions = _head_directions(head, rank_in_head)
-        self._lr_factor, self.layer_names, self.updates = float(lr_factor), list[str](), nn.ModuleList()
+        self.lr_factor, self.layer_names, self.updates = float(lr_factor), list[str](), nn.ModuleList()
         calls = trace(network, example)
         # The head's change can be added to the network's outputs, unless something follows it, such as a resizing.
         last = any(call.name == name and call.outputs is calls[0].outputs and not call.overwritten for call in calls)
@@ -163,7 +163,7 @@ class LayerAdapters(Adapters):
         return [self.directions, *(update.directions for update in self.updates if isinstance(update, LowRank))]
 
     def parameter_groups(self) -> list[dict[str, Any]]:
-        return [group | {"lr_factor": self._lr_factor} for group in super().parameter_groups()]
+        return [group | {"lr_factor": self.lr_factor} for group in super().parameter_groups()]
 
 
 def _head_directions(head: Any, rank: int) -> Any:
