@@ -77,7 +77,7 @@ class Gains(LayerAdapters):
         Where domains run apart, BatchNorm cancels the gains before it in training but not later, so those stay 0.
         """
         for values in self.per_domain():
-            values -= values.mean(1, keepdim=True)
+            values.sub_(values.mean(1, keepdim=True))
         for update in itertools.compress(self.updates, self._before_batch_norm) if domains_ran_apart else ():
             cast(Update, update).per_domain.zero_()
 

@@ -38,6 +38,7 @@ class AutoAdapters(Method):
     """What `auto` is for images, for an encoder that trains, and for a network of your own."""
 
     uses_validation = True
+    _validated: bool | None
 
     def configure(self, options: Mapping[str, Any], spec: DataSpec) -> dict[str, Any]:
         require(not options["compile"], "`epsilon` auto changes the layers in each pass. Leave `compile` out.")
