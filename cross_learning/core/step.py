@@ -56,11 +56,12 @@ class Step:
         """The step as batches within each of which all rows have one shape."""
         return (self,)
 
-    def take(self, rows: slice) -> "Step":
+    def take(self, rows: Tensor) -> "Step":
         """Some rows of a step that is in one piece."""
-        sizes = np.bincount(np.repeat(range(len(self.sizes)), self.sizes)[rows], minlength=len(self.sizes)).tolist()
+        sizes = np.bincount(np.repeat(range(len(self.sizes)), self.sizes)[rows.numpy()], minlength=len(self.sizes))
         inputs, targets = (map_inputs(lambda x: x[rows], values) for values in (self.inputs, self.targets))
-        return Step(self.model, inputs, targets, self.domains[rows], sizes, self.weights[rows], self.counts[rows])
+        domains, weights, counts = (values[rows] for values in (self.domains, self.weights, self.counts))
+        return Step(self.model, inputs, targets, domains, sizes.tolist(), weights, counts)
 
     def total(self, values: Tensor) -> Tensor:
         """Estimate the sum over domains of each domain's mean, from one value per row."""

@@ -92,9 +92,9 @@ def test_the_objective_against_merged_networks(trained):
     expected = 0
     for t, name in enumerate(SIGNS):
         own, labels = trained.bare_network(name)(x[domains == t]), y[domains == t]
-        central = trained.central(x[domains == t])[2]
-        distance = (own[2] - central).var(correction=0)
-        expected += functional.cross_entropy(own, labels) + functional.cross_entropy(central, labels[2]) / 5
+        central = trained.central(x[domains == t])[paired := 2 - t]
+        distance = (own[paired] - central).var(correction=0)
+        expected += functional.cross_entropy(own, labels) + functional.cross_entropy(central, labels[paired]) / 5
         expected += trained.multipliers[t] * distance
     assert trained.method.objective(step).item() == pytest.approx(expected.item() / 4, rel=1e-4)
 

@@ -44,6 +44,11 @@ def make_target(spec: DataSpec, option: Factory | None, loss: Factory | None, cl
     return target
 
 
+def has_usual_likelihood(target: Target) -> bool:
+    """Whether the loss is one that the site layer can solve for."""
+    return not target.custom_loss and type(target).loss in (kind.loss for kind in (Classes, Counts, LabelSets, Numbers))
+
+
 def _ask_for_loss(outputs: Tensor, targets: Tensor) -> Tensor:
     return resolve(UNSTORED, "loss", {})(outputs, targets)
 

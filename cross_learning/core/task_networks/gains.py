@@ -56,7 +56,7 @@ class Gains(LayerAdapters):
         with uncompiled(), self._changes(domains):
             return self._central[0](inputs)
 
-    def with_central(self, inputs: Any, domains: Tensor, rows: slice = slice(None)) -> tuple[Tensor, Tensor]:
+    def with_central(self, inputs: Any, domains: Tensor, rows: Any = slice(None)) -> tuple[Tensor, Tensor]:
         """Each row's outputs from its domain's network, and those of some `rows` from the central one."""
         both = torch.cat([domains, torch.full_like(domains[rows], -1)])
         outputs = self(map_inputs(lambda x: torch.cat([x, x[rows]]), inputs), both)

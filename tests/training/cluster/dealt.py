@@ -99,6 +99,12 @@ def auto(ranks):
         return outcome(FunctionalCrossLearning("auto"), ranks, datamodule(tensors(SIZES), **SPLIT))
 
 
+def auto_with_gains(ranks):
+    torch.manual_seed(0)
+    model = FunctionalCrossLearning("auto", network=normed, lr=0.02)
+    return outcome(model, ranks, datamodule(tensors(SIZES), **SPLIT))
+
+
 def own_optimizer(ranks):
     torch.manual_seed(0)
     return outcome(OwnOptimizer(1e-3, network=normed), ranks, datamodule(tensors(SIZES), **SPLIT))
@@ -144,7 +150,8 @@ def shapes(ranks):
 
 COMPARED = {name: functools.partial(method, name) for name in scenarios.MODELS}
 COMPARED |= {f"loaders {name}": functools.partial(plain_loaders, name) for name in ("exact", "parametric", "adapters")}
-COMPARED |= {each.__name__: each for each in (regression, auto, own_optimizer, started_from, loaders_resumed, streams)}
+COMPARED |= {each.__name__: each for each in (regression, auto, auto_with_gains, own_optimizer, started_from)}
+COMPARED |= {each.__name__: each for each in (loaders_resumed, streams)}
 ON_THREE_RANKS = ("functional", "parametric", "shared_trunk", "inner_adapters", "proximal", "auto", "loaders exact")
 
 

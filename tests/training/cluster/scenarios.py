@@ -151,6 +151,12 @@ def auto(ranks, folder, stops=(), dropout=True):
     return model.state_dict()
 
 
+def auto_with_gains(ranks):
+    torch.manual_seed(0)
+    trainer(4, **job(ranks)).fit(model := cross_learning.FunctionalCrossLearning("auto", network="mlp"), uneven_data())
+    return model.state_dict()
+
+
 def main(ranks):
     results = {name: deterministic(name, ranks) for name in MODELS}
     results |= {f"loaders {kind}": from_loaders(kind, ranks) for kind in LOADER_KINDS} | {"refusals": refusals(ranks)}
@@ -158,7 +164,7 @@ def main(ranks):
     for name in ("functional", "parametric", "fine_tuning"):
         results[f"{name} whole"] = noisy(name, ranks, f"{name}_whole", [])
         results[f"{name} resumed"] = noisy(name, ranks, f"{name}_resumed", [(0, 5), (1, 2)])
-    results["auto"] = auto(ranks, "auto", dropout=False)
+    results["auto"], results["gains"] = auto(ranks, "auto", dropout=False), auto_with_gains(ranks)
     results["auto whole"], results["auto resumed"] = auto(ranks, "auto_whole"), auto(ranks, "auto_resumed", [(1, 1)])
     stoppable_fit(new_model("functional"), uneven_data(), "half", (1, 1), precision="64-true", **job(ranks))
     torch.save(results, f"rank{os.environ['RANK']}.pt")

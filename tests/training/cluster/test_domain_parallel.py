@@ -43,7 +43,7 @@ def jobs(folder):
 def test_the_checkpoint_and_the_scores_are_those_of_one_process(folder, jobs, name):
     for start in ("earlier.ckpt", "loaders.ckpt"):
         shutil.copy(folder / start, start)
-    alone, tolerance = dealt.COMPARED[name](1), 1e-6 if name == "auto" else 1e-9
+    alone, tolerance = dealt.COMPARED[name](1), 1e-6 if "auto" in name else 1e-9
     assert name in jobs[0][0] and alone["state"].get("_extra_state", torch.ones(1)).any()
     for results in (results[name] for job in jobs for results in job if name in results):
         assert_same_state(results["state"], alone["state"], tolerance)

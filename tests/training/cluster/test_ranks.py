@@ -57,6 +57,13 @@ def test_auto_gives_the_answer_of_one_process_and_resumes_bit_for_bit(job):
         assert_same_state(results["auto resumed"], job[1][0]["auto whole"])
 
 
+def test_auto_on_another_network_leaves_all_ranks_with_one_model_whose_head_has_every_row_once(job):
+    counts = scenarios.auto_with_gains(1)[key := "tasks.site_head.layer.counts"]
+    for results in job[1]:
+        assert_same_state(results["gains"], job[1][0]["gains"])
+        assert results["gains"][key].tolist() == counts.tolist() and counts.any()
+
+
 @pytest.mark.parametrize("kind", scenarios.LOADER_KINDS)
 def test_plain_loaders_give_the_multipliers_of_one_process_and_score_every_sample_once(job, kind):
     state, scores, _ = scenarios.from_loaders(kind, 1)

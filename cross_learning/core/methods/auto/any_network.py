@@ -16,13 +16,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from cross_learning.core import ranks
 from cross_learning.core.distances import DISTANCES
 from cross_learning.core.methods.base import Method, insisting
 from cross_learning.core.methods.functional import adaptive_step
 from cross_learning.core.sites.head import SiteHead
 from cross_learning.core.spec import DataSpec
 from cross_learning.core.step import Epoch, Step
-from cross_learning.core.targets.per_row import Classes, LabelSets, Numbers
+from cross_learning.core.targets import Classes, Numbers, has_usual_likelihood
 from cross_learning.core.task_networks.gains import Gains
 from cross_learning.errors import require
 
@@ -37,7 +38,7 @@ _BORROWED_ROWS = 200  # how many of all domains' validation rows weigh in beside
 class AutoAdapters(Method):
     """What `auto` is for images, for an encoder that trains, and for a network of your own."""
 
-    uses_validation = True
+    uses_validation = splits_by_domain = True
     _validated: bool | None
 
     def configure(self, options: Mapping[str, Any], spec: DataSpec) -> dict[str, Any]:
@@ -50,7 +51,7 @@ class AutoAdapters(Method):
         self.tasks.lr_factor = float(np.clip(_FASTEST / self._lr, 1, self.tasks.lr_factor))
         self._distance, self._validated = DISTANCES[target.distance], None
         self._has_logits = target.distance == "logits" and not target.custom_loss
-        if not target.custom_loss and type(target).loss in (kind.loss for kind in (Classes, LabelSets, Numbers)):
+        if has_usual_likelihood(target):
             self.tasks.add_site_head()
         self.updates_known = self.tasks.site_head is not None
 
@@ -65,8 +66,9 @@ class AutoAdapters(Method):
             self.tasks.site_head.forget(self._learns.tolist())
 
     def objective(self, step: Step) -> Tensor:
-        rows, total = slice((self.model.position[0] + step.index) % _PAIRED, None, _PAIRED), torch.zeros(())
+        total = torch.zeros(())
         for piece in step.pieces:
+            rows = _paired_rows(piece.sizes, self.model.position[0] + step.index)
             outputs, central = self.tasks.with_central(piece.inputs, piece.domains, rows)
             piece.outputs, piece.weights = piece.finished(outputs), piece.weights * self._learns[piece.domains]
             total = total + piece.total(piece.loss)
@@ -82,7 +84,7 @@ class AutoAdapters(Method):
 
     def after_step(self, step: Step) -> None:
         if not self.model.shared_is_fixed:
-            self.tasks.centre(len(step.pieces) > 1)
+            self.tasks.centre(any(ranks.of_all_ranks(len(step.pieces) > 1)))
 
     @torch.no_grad()
     def after_epoch(self, epoch: Epoch) -> dict[str, float]:
@@ -182,6 +184,13 @@ class AutoAdapters(Method):
             "hold them. Give some.": self._validated is False and not self.model.shared_is_fixed,
         }
         return [remark for remark, applies in remarks.items() if applies]
+
+
+def _paired_rows(sizes: list[int], turn: int) -> Tensor:
+    """The rows whose turn it is. They follow from a row's place in its domain, so no other domain's rows matter."""
+    domains = np.repeat(range(len(sizes)), sizes)
+    places = np.arange(len(domains)) - domains.searchsorted(domains)
+    return torch.from_numpy(np.flatnonzero((places + domains - turn) % _PAIRED == 0))
 
 
 def _likely(values: Any, losses: np.ndarray, unit: float) -> np.ndarray:
