@@ -15,9 +15,11 @@ import yaml
 from lightning.pytorch import LightningDataModule, LightningModule
 
 from cross_learning.core.factories import UNSTORED, arguments_of, import_path, resolve
+from cross_learning.core.methods import AUTO
 from cross_learning.core.methods.base import Method
 from cross_learning.core.methods.functional import Functional
 from cross_learning.core.networks.pretrained import is_pretrained
+from cross_learning.core.targets import TARGETS
 from cross_learning.errors import require
 from cross_learning.fitting import JOB_OPTIONS, Settings
 from cross_learning.presets import presets
@@ -42,14 +44,13 @@ def resolve_settings(layers: Sequence[Settings], default_model: bool = True) -> 
     is_open = default_model and not model_class and "epsilon" not in model
     auto = is_open and ((_started_from(model) or {"epsilon": "auto"}).get("epsilon"))
     if issubclass(data_class, TableDataModule) and model.get("network") in (None, "table", "linear"):
-        auto = auto if model.get("network") != "linear" else None
+        auto = auto if auto in AUTO and model.get("network") != "linear" and not is_auto(model) else None
+        if is_auto(model) or auto:
+            defaults.append(_preset("tables") | {"model": {"epsilon": auto} if auto else {}})
+            if auto == "auto_0.1" or model.get("loss") or model.get("target") not in (None, *TARGETS):
+                defaults.append({"data": {"val_fraction": 0.2}})  # on which that model chooses among its members
         if is_auto(model):
-            defaults.append(_preset("tables") | {"model": {}})
             _drop_presets_rate(model, layers)
-        elif auto == "auto":
-            defaults.append(_preset("tables"))
-        elif auto == "auto_0.1":
-            defaults.append(_preset("tables") | {"model": {"epsilon": auto}, "data": {"val_fraction": 0.2}})
     elif auto == "auto" and (issubclass(data_class, _IMAGES) or data.get("text")) and not model.keys() & _NOT_FOR_AUTO:
         defaults.append({"model": {"epsilon": "auto"}})
     lacks_encoder = "backbone" in arguments_of(model_class or FunctionalCrossLearning).keys() - model.keys()

@@ -105,7 +105,8 @@ class TrainableModel(DomainNetworks, StoredModule):
         )
         require(
             method.has_site_layer or not (spec.counted or "group" in (c.get("role") for c in spec.get("columns", ()))),
-            "Counts and further groupings need `epsilon` auto. Give that, or else `task` regression and one `domain`.",
+            "Counts and further groupings need `epsilon` auto, with its own network and loss. Give that, or else "
+            "`task` regression and one `domain`.",
         )
         self.target = make_target(spec, options["target"], options["loss"], to_builtins(options["class_weights"]))
         self.chosen_metrics, self.metric = choose_metrics(options["metric"], spec, self.target)

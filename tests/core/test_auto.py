@@ -113,13 +113,20 @@ def test_the_table_network_serves_other_methods_too():
     assert fitted(sites(0, count=2, rows=200), Agnostic(network="table"), epochs=15)[1]["test/rmse"] < 0.6
 
 
+def test_a_loss_of_ones_own_is_the_one_that_is_minimised():
+    """A fifth of the targets are 5 too high, which moves their mean by 1 and their median hardly."""
+    domains = {name: (x, y + 5.0 * (torch.arange(len(y)) % 5 == 0)) for name, (x, y) in sites(0, 4, 200).items()}
+    model = fitted(domains, FunctionalCrossLearning("auto", loss="torch.nn.L1Loss"), epochs=20)[0]
+    x, y = sites(0, 1, 500, seed=1)["s0"]
+    assert abs((model(x, "s0")[:, 0] - y).mean()) < 0.4
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"network": "mlp"}, "give `epsilon` a number"),
+        ({"network": "mlp", "task_networks": "copies"}, "needs `task_networks`"),
         ({"dual_lr": 1}, "sets the distance"),
         ({"task_networks": "copies"}, "sets `task_networks`"),
-        ({"loss": "torch.nn.L1Loss"}, "a `loss` of your own"),
     ],
 )
 def test_what_auto_sets_itself_is_refused(options, message):

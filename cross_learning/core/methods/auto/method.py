@@ -19,6 +19,7 @@ from cross_learning.core.methods.auto.any_network import AutoAdapters
 from cross_learning.core.methods.auto.centre_fitting import grow_trees, start_centre
 from cross_learning.core.methods.auto.networks import Centre, Sites, full_precision
 from cross_learning.core.methods.auto.sample import ROWS_AT_ONCE, Sample, values_of
+from cross_learning.core.methods.auto_0_1.method import NineMembers
 from cross_learning.core.methods.base import DEFAULT_LR, Method
 from cross_learning.core.networks.table import TableNetwork
 from cross_learning.core.scores import merit
@@ -27,7 +28,7 @@ from cross_learning.core.sites.fitting import Fit, Variances
 from cross_learning.core.sites.system import Rows
 from cross_learning.core.spec import DataSpec
 from cross_learning.core.step import Epoch, Step
-from cross_learning.core.targets.per_row import Classes, Counts, LabelSets, Numbers
+from cross_learning.core.targets import has_usual_likelihood, make_target
 from cross_learning.errors import require
 
 _SOLVE_EVERY, _FIRST_ROUNDS, _LATER_ROUNDS, _LAST_ROUNDS, _LINEAR_ROUNDS = 10, 4, 2, 10, 200
@@ -72,7 +73,8 @@ class Auto(Method):
     def suited_to(self, options: Mapping[str, Any], spec: DataSpec) -> Method:
         vectors = isinstance(spec.input_shape, list) and len(spec.input_shape) < 3
         if options["network"] in (("table", "linear", None) if vectors else ("table",)) and not spec.get("dense"):
-            return self
+            solvable = has_usual_likelihood(make_target(spec, options["target"], options["loss"], None))
+            return self if solvable else NineMembers(self._epsilon, lr=self._given_lr)
         require(
             self._epsilon is None and self._given_lr is None,
             "On this network, `auto` takes no arguments. Leave them out, or give `epsilon` a number.",
@@ -90,13 +92,7 @@ class Auto(Method):
 
     def setup(self) -> None:
         self.sites, self.centre = cast(Sites, self.model.tasks), cast(Centre, self.model.central)
-        target, rows = self.model.target, sum(self.model.spec.counts)
-        require(
-            not target.custom_loss
-            and type(target).loss in (kind.loss for kind in (Classes, Counts, LabelSets, Numbers)),
-            "`epsilon` auto solves for the likelihood of numbers, counts, classes or labels. For a `loss` of your own, "
-            "give `epsilon` a number.",
-        )
+        rows = sum(self.model.spec.counts)
         self.sites.layer.pooled = self._epsilon == 0
         self.sites.least_batch = math.ceil(min(rows / 8, max(256, min(4096, 4 * math.sqrt(rows)))))
         self.weights = Learner(self.centre.networks)

@@ -1,1 +1,1 @@
-"""`epsilon: auto` as release 0.1.0 had it. Only its stored models and configs come here, by way of migrate.py."""
+"""`epsilon: auto` as release 0.1.0 had it. Its stored runs come here, and tables with a loss of the user's own."""

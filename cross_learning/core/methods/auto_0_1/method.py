@@ -41,7 +41,7 @@ MEMBERS = (
 
 
 class NineMembers(Method):
-    """Its options have been checked by the release that stored them."""
+    """It takes only gradient steps, so it also serves `auto` on a table with a loss of the user's own."""
 
     selects_epoch = uses_validation = True
     weights: Learner
