@@ -202,4 +202,5 @@ class SiteLayer(Fitted):
 
 def without_sums(state: Mapping[str, Any]) -> dict[str, Any]:
     """A state dict to hand on. Its sites predict as before, and new ones can be added, but known ones take no rows."""
-    return {key: torch.zeros(0) if key.endswith("layer._extra_state") else value for key, value in state.items()}
+    empty = torch.zeros(0, dtype=torch.float64)
+    return {key: empty if key.endswith("layer._extra_state") else value for key, value in state.items()}

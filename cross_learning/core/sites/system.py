@@ -110,10 +110,14 @@ class Design:
         return torch.cat(parts, 1)[:, self.places]
 
 
+def _inverse_roots(matrices: Tensor) -> Tensor:
+    identity = torch.eye(matrices.shape[-1], dtype=matrices.dtype, device=matrices.device)
+    return torch.linalg.solve_triangular(torch.linalg.cholesky(matrices), identity, upper=False)
+
+
 def inverse(matrices: Tensor) -> Tensor:
     """Of symmetric positive definite matrices."""
-    identity = torch.eye(matrices.shape[-1], dtype=matrices.dtype, device=matrices.device)
-    roots = torch.linalg.solve_triangular(torch.linalg.cholesky(matrices), identity, upper=False)
+    roots = _inverse_roots(matrices)
     return roots.mT @ roots
 
 
@@ -128,10 +132,13 @@ class Arrow:
 
     def __init__(self, design: Design, products: tuple[Tensor, Tensor], on_shared: Tensor, on_sites: Tensor) -> None:
         total, by_site = products
-        self.design, self.by_site, self.within = design, by_site, inverse(by_site[..., design.own] + on_sites)
-        self._pull = (self.within @ by_site).flatten(1, 2)  # by how much u_t yields to a change of w
+        roots = _inverse_roots(by_site[..., design.own] + on_sites)
+        whitened = roots @ by_site  # by way of the inverse itself, rounding could make the complement indefinite
+        self.design, self.by_site, self.within = design, by_site, roots.mT @ roots
+        self._pull = (roots.mT @ whitened).flatten(1, 2)  # by how much u_t yields to a change of w
         margin = 1e-11 * total.diagonal(dim1=1, dim2=2)  # for the rounding of the difference
-        self.shared = inverse(total + (on_shared + margin).diag_embed() - by_site.flatten(1, 2).mT @ self._pull)
+        explained = whitened.flatten(1, 2).mT @ whitened.flatten(1, 2)
+        self.shared = inverse(total + (on_shared + margin).diag_embed() - explained)
 
     def solve(self, values: Tensor) -> tuple[Tensor, Tensor]:
         """w and every u_t, for each row's weight times its target."""
