@@ -7,12 +7,14 @@ from lightning.pytorch import Trainer
 from torch import nn
 from torch.nn import functional
 from torch.utils.data import DataLoader, TensorDataset
+from torchvision.models import VisionTransformer
 
 import cross_learning
 from cross_learning import Consensus, FunctionalCrossLearning, UsageError
 from cross_learning.core.sites.head import SiteHead
 from cross_learning.core.sites.layer import without_sums
 from cross_learning.core.task_networks.gains import Gains
+from cross_learning.training import new_domains
 from examples.segmentation import UNet, discs
 
 QUIET = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
@@ -209,3 +211,24 @@ def test_without_normalisation_the_gains_are_on_the_layers_channels():
 def test_without_validation_it_says_that_nothing_holds_the_domains():
     model = fit(auto(), loaders(SIGNS, 16), epochs=3)
     assert "Without validation samples" in model.remarks()[0] and not model.multipliers.any()
+
+
+def test_a_domain_without_rows_in_the_head_is_served_by_the_centre_exactly(trained):
+    trained.tasks.site_head.keep(scale=torch.tensor(0.5))
+    new_domains.add_domains(trained, loaders({"e": 1}, 8))
+    x = torch.randn(4, 6)
+    for domain in ("e", ["e"] * 4):
+        torch.testing.assert_close(trained(x, domain), trained(x, None))
+
+
+def test_a_vision_transformer_gets_gains_on_its_norms_and_learns_opposite_labels():
+    def some(count):
+        images = {name: torch.randn(count, 3, 1, 1) + torch.randn(count, 3, 8, 8) / 4 for name in "abd"}
+        return {
+            n: DataLoader(TensorDataset(x, (SIGNS[n] * x[:, 0].mean((1, 2)) > 0).long()), 16) for n, x in images.items()
+        }
+
+    vit = VisionTransformer(8, 4, num_layers=1, num_heads=2, hidden_dim=16, mlp_dim=16, num_classes=2)
+    model = fit(auto(network=vit), some(64), some(16))
+    assert [name.rpartition(".")[2] for name in model.tasks.layer_names] == ["ln_1", "ln_2", "ln"]
+    assert model.trainer.test(model, some(200), verbose=False)[0]["test/accuracy_worst"] > 0.85

@@ -21,7 +21,7 @@ _SLOPES_VARIANCE, _LEVEL_VARIANCE = 2.0, 0.2  # over the noise's, for a phi whos
 
 
 class SiteHead(Fitted):
-    """Turns outputs z into `scale * (z + weight * u_t . phi)`. Until it has rows, it changes nothing.
+    """Turns outputs z into `scale * (z + weight * u_t . phi)`. It changes nothing for a domain without rows.
 
     Attributes:
         basis, offset: phi, with its constant first, as an affine function of the head's inputs.
@@ -42,9 +42,9 @@ class SiteHead(Fitted):
         self.layer.keep(effects=torch.zeros(1 + domains, outputs, size))
 
     def forward(self, outputs: Tensor, hidden: Tensor, domains: Tensor) -> Tensor:
-        """The index -1 stands for the central network, whose outputs stay as they are."""
+        """The index -1 stands for the central network, which has no rows here."""
         changed = self.scale * (outputs + self.weight * self.opinion(hidden, domains))
-        return changed.where(domains[:, None] >= 0, outputs)
+        return changed.where(self.layer.counts[domains + 1, None] > 0, outputs)
 
     def opinion(self, hidden: Tensor, domains: Tensor) -> Tensor:
         """u_t . phi."""
@@ -53,7 +53,8 @@ class SiteHead(Fitted):
     def merged(self, weight: Tensor, bias: Tensor, domain: int) -> tuple[Tensor, Tensor]:
         """A linear head's weight and bias with a domain's numbers in them."""
         effects = self.weight * self.layer.effects[domain + 1]
-        return self.scale * (weight + effects @ self.basis), self.scale * (bias + effects @ self.offset)
+        scale = self.scale if self.layer.counts[domain + 1] else 1
+        return scale * (weight + effects @ self.basis), scale * (bias + effects @ self.offset)
 
     def sketch(self) -> Tensor:
         """Orthonormal columns, onto which the inputs are projected, so that those of all rows fit in memory."""
