@@ -49,6 +49,15 @@ def names_layer_adapters(model: dict[str, Any]) -> bool:
     return kind == "adapters" and network != "table"
 
 
+def with_earlier_adapters(model: dict[str, Any]) -> dict[str, Any]:
+    """A model's options with the adapters' defaults of 0.1.0 written out."""
+    if not names_layer_adapters(model):
+        return model
+    given = model["task_networks"].get("init_args") if isinstance(model["task_networks"], dict) else None
+    adapters = {"class_path": "adapters", "init_args": {"lr_factor": 1.0} | (given or {})}
+    return model | {"task_networks": adapters} | ({"warm_start": 0.5} if model.get("warm_start", 0) is None else {})
+
+
 def _model_before_loaders(model: dict[str, Any]) -> dict[str, Any]:
     """Up to 0.1.0 three defaults were values, adapters were slower, and `auto` was a model that ignored two options."""
     holder, key = (model["method"], "class_path") if isinstance(model.get("method"), dict) else (model, "method")
@@ -60,10 +69,9 @@ def _model_before_loaders(model: dict[str, Any]) -> dict[str, Any]:
         model["weighting"] = None
     if model["weight_decay"] == 0.05 and model["optimizer"] in _OPTIMIZER_NAMES:
         model["weight_decay"] = None
-    if names_layer_adapters(model) and holder.get(key) != "auto_0.1":
-        given = model["task_networks"].get("init_args") if isinstance(model["task_networks"], dict) else None
-        model["task_networks"] = {"class_path": "adapters", "init_args": {"lr_factor": 1.0} | (given or {})}
-    elif "supervise_central" in model and model.get("warm_start") == 0.5:
+    if holder.get(key) != "auto_0.1":
+        model = with_earlier_adapters(model)
+    if "supervise_central" in model and model.get("warm_start") == 0.5 and not names_layer_adapters(model):
         model["warm_start"] = None
     return model | {"classes": None, "ignore_index": None}
 

@@ -25,11 +25,11 @@ Lock = AbstractContextManager[Any]
 DAMAGE = (ValueError, TypeError, KeyError, EOFError, FileNotFoundError, zipfile.BadZipFile, zlib.error)
 
 
-def _options(settings: dict[str, Any], plan: Plan) -> dict[str, Any]:
+def _options(settings: dict[str, Any], plan: Plan, read: Callable[[dict], dict] = dict) -> dict[str, Any]:
     """Every option by its dotted name, as JSON gives it back."""
     options = {"methods": list(plan.models), **settings}
     sections = {name: options.pop(name) for name in ("data", "trainer")}
-    sections |= {name: {"class": model["class_path"], **model["init_args"]} for name, model in plan.models.items()}
+    sections |= {name: {"class": own["class_path"], **read(own["init_args"])} for name, own in plan.models.items()}
     options |= {f"{section}.{name}": value for section, values in sections.items() for name, value in values.items()}
     return json.loads(json.dumps(options | {"lrs": plan.lrs}))
 
@@ -76,9 +76,10 @@ class Store:
         if (self.folder / "sweep.json").exists():
             self.load()
             stored, given = _options(self.settings, self.plan), _options(settings, plan)
+            as_earlier = _options(settings, plan, migrate.with_earlier_adapters)
             for name, value in stored.items():  # options that only one side has belong to another release
                 require(
-                    given.get(name, value) == value,
+                    value in (given.get(name, value), as_earlier.get(name, value)),
                     f"{self.folder} holds another sweep: {name} was {value} and is {given.get(name)}. Repeat its "
                     "options, or change --output.",
                 )

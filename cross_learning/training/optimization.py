@@ -47,7 +47,12 @@ def _groups_of(network: Any, lr: float) -> list[dict[str, Any]]:
     """A network may name its own groups, with a multiple of `lr` and settings that win over the optimizer's."""
     if not hasattr(network, "parameter_groups"):
         return [{"params": trainable(network)}]
-    return [group | {"lr": lr * group.get("lr_factor", 1)} for group in network.parameter_groups()]
+    return [group | {"lr": _rate_of(group, lr)} for group in network.parameter_groups()]
+
+
+def _rate_of(group: dict[str, Any], lr: float) -> float:
+    """A group's `lr_limit` holds back its factor, but never `lr` itself."""
+    return min(lr * group.get("lr_factor", 1), max(lr, group.get("lr_limit", math.inf)))
 
 
 class Optimization:

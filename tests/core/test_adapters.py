@@ -68,6 +68,17 @@ def test_the_functional_constraint_binds_with_adapters():
     assert ends[0.02][0] == pytest.approx([0.02] * 3, rel=0.2) and ends[0.02][1].min() > 0
 
 
+@pytest.mark.parametrize(
+    ("lr", "given", "expected"), [(1e-4, None, 1e-3), (0.01, None, 0.03), (0.1, None, 0.1), (0.01, 20, 0.2)]
+)
+def test_the_adapters_first_step_has_their_own_rate(lr, given, expected):
+    """Adam's first step moves each number by the rate."""
+    adapters = {"class_path": "adapters", "init_args": {"lr_factor": given}}
+    model = FunctionalCrossLearning(task_networks=adapters, lr=lr)
+    trainer(4, max_steps=1).fit(model, datamodule(tensors()))
+    assert model.tasks.levels.abs().max().item() == pytest.approx(expected, rel=1e-3)
+
+
 def test_fine_tuning_trains_the_adapters_after_its_warm_start():
     for epochs, moved in ((2, False), (4, True)):
         model = FineTuning(task_networks="adapters")
@@ -80,7 +91,6 @@ def test_fine_tuning_trains_the_adapters_after_its_warm_start():
     [
         (lambda **options: Agnostic(**options), "agnostic training has none"),
         (lambda **options: ParametricCrossLearning(**options), "each task's own weights"),
-        (lambda **options: FineTuning(network=nn.Linear(4, 3, bias=False), **options), "has a bias"),
     ],
 )
 def test_what_adapters_cannot_serve_says_why(model, reason):

@@ -225,7 +225,7 @@ class Reordering(InPlace):
         (residual, {"layers": []}, "empty"),
         (residual, {"rank": 0}, "1 or more"),
         (residual, {"shared": "fixed"}, "trained or frozen"),
-        (residual, {"lr_factor": 0}, "positive"),
+        (residual, {"lr_factor": 0}, "more than 0"),
         (Reordering, {"layers": "all"}, "mix its rows"),
         (Tied, {"layers": "all"}, "without calling the layer"),
         (lambda: nn.Sequential(nn.Flatten(), nn.Linear(192, 3)), {"layers": "all"}, "no layer to adapt"),

@@ -20,6 +20,7 @@ from cross_learning.errors import require
 
 Layers = str | int | Sequence[str]
 _HEAD_RANK, _INNER_RANK = 16, 4
+_USUAL_PACE = {"lr_factor": 10.0, "lr_limit": 0.03}
 
 
 def make_adapters(network: nn.Module, count: int, example: Any, **options: Any) -> Adapters:
@@ -37,7 +38,7 @@ class LayerAdapters(Adapters):
             after them; or the modules with these names, which may hold a *.
         rank: How many directions each layer learns. By default 16 in the head and 4 elsewhere.
         shared: Whether the network's weights before its head are trained or frozen.
-        lr_factor: The adapters' learning rate, as a multiple of `lr`.
+        lr_factor: The adapters' learning rate, as a multiple of `lr`. By default 10, or less where that passes 0.03.
     """
 
     def __init__(
@@ -48,11 +49,12 @@ class LayerAdapters(Adapters):
         rank: int | None = None,
         layers: Layers = "head",
         shared: Literal["trained", "frozen"] = "trained",
-        lr_factor: float = 10.0,
+        lr_factor: float | None = None,
     ) -> None:
         require(rank is None or (isinstance(rank, int) and rank > 0), f"The adapters' rank is {rank}. Give 1 or more.")
         require(shared in ("trained", "frozen"), f"The adapters' shared is {shared!r}. Give trained or frozen.")
-        require(0 < float(lr_factor) < math.inf, f"The adapters' lr_factor is {lr_factor}. Give a positive number.")
+        self._pace = _USUAL_PACE if lr_factor is None else {"lr_factor": float(lr_factor)}
+        require(0 < self._pace["lr_factor"] < math.inf, f"The adapters' lr_factor is {lr_factor}. Give more than 0.")
         name, head = last_layer(network, example)
         problem = (
             "Adapters need a last nn.Linear or convolution that runs once. Give a number for `epsilon`, and use copies."
@@ -62,7 +64,7 @@ class LayerAdapters(Adapters):
         super().__init__(network, count, 1, len(head.weight), rank_in_head)
         self._head, self._axis = name, -1 if isinstance(head, nn.Linear) else 1
         self.directions = _head_directions(head, rank_in_head)
-        self.lr_factor, self.layer_names, self.updates = float(lr_factor), list[str](), nn.ModuleList()
+        self.layer_names, self.updates = list[str](), nn.ModuleList()
         calls = trace(network, example)
         # The head's change can be added to the network's outputs, unless something follows it, such as a resizing.
         last = any(call.name == name and call.outputs is calls[0].outputs and not call.overwritten for call in calls)
@@ -163,7 +165,7 @@ class LayerAdapters(Adapters):
         return [self.directions, *(update.directions for update in self.updates if isinstance(update, LowRank))]
 
     def parameter_groups(self) -> list[dict[str, Any]]:
-        return [group | {"lr_factor": self.lr_factor} for group in super().parameter_groups()]
+        return [group | self._pace for group in super().parameter_groups()]
 
 
 def _head_directions(head: Any, rank: int) -> Any:

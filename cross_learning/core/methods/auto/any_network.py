@@ -27,7 +27,6 @@ from cross_learning.core.targets import Classes, Numbers, has_usual_likelihood
 from cross_learning.core.task_networks.gains import Gains
 from cross_learning.errors import require
 
-_FASTEST = 0.03  # the gains' learning rate, unless `lr` itself is higher
 _PAIRED = 5  # one in so many rows also goes through the central network
 _TRIED = (0.5, 0.75, 1.0)  # mixtures, since outputs beyond f_t may be no valid input of a user's loss
 _ALPHAS = (0.5, 0.5**0.5, 1.0, 2**0.5, 2.0)
@@ -43,12 +42,10 @@ class AutoAdapters(Method):
 
     def configure(self, options: Mapping[str, Any], spec: DataSpec) -> dict[str, Any]:
         require(not options["compile"], "`epsilon` auto changes the layers in each pass. Leave `compile` out.")
-        self._lr = options["lr"]
         return insisting(options, task_networks=Gains)
 
     def setup(self) -> None:
         self.tasks, target = cast(Gains, self.model.tasks), self.model.target
-        self.tasks.lr_factor = float(np.clip(_FASTEST / self._lr, 1, self.tasks.lr_factor))
         self._distance, self._validated = DISTANCES[target.distance], None
         self._has_logits = target.distance == "logits" and not target.custom_loss
         if has_usual_likelihood(target):
