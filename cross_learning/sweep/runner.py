@@ -97,6 +97,7 @@ class Runner:
             return result.get("error", "")
 
     def _attempt(self, candidate: Candidate, trial: Trial, warm: WarmStart | None = None) -> tuple[Result, Rows | None]:
+        gc.collect()  # the last run's trainer and module refer to each other, and may hold much of a GPU
         started = time.monotonic()
         try:
             with naming_events(self._store.run_dir(candidate, trial)):
@@ -111,7 +112,6 @@ class Runner:
             if not isinstance(error, OSError):  # after which the run can go on from its checkpoint
                 shutil.rmtree(self._store.checkpoint(candidate, trial).parent, ignore_errors=True)
         self._data.trainer = None
-        gc.collect()  # a trainer and its module refer to each other, and may hold much of a GPU
         seconds = round(time.monotonic() - started, 1)
         print(f"{candidate} {describe_trial(trial)}  {seconds:g} s{note}\n", end="", flush=True)  # one write a line
         return result | {"seconds": seconds}, rows

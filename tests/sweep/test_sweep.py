@@ -43,9 +43,10 @@ def rewrite(pattern, **scores):
 def test_a_sweep_derives_its_grid_recommends_and_keeps_one_checkpoint(tree, cli):
     out = cli(SMALL).out
     selected, rows = summary()["selected"], results()
-    assert len(rows) == 2 * (4 + 2 * 4) and {row["status"] for row in rows} == {"done"}
+    assert len(rows) == 2 * (5 + 2 * 4) and {row["status"] for row in rows} == {"done"}
     assert [str(path.resolve()) for path in Path().rglob("*.ckpt")] == [selected["checkpoint"]]
     assert len(list(Path("sweep").rglob("events.*"))) >= len(rows)
+    assert sum(row["method"] == "auto" for row in rows) == 2
     for method in ("agnostic", "consensus"):
         own = [float(row["test/accuracy_mean"]) for row in rows if row["method"] == method]
         assert summary()[method]["test_accuracy_mean"] == pytest.approx(np.mean(own))
@@ -91,6 +92,17 @@ def test_shards_add_up_to_the_whole_and_must_agree(tree, cli, refused):
     assert "epsilons was" in refused(f"{line} --shard 2/2 --epsilons [0.5]")
     cli(f"{line} --shard 2/2")
     assert results() == results("whole") and Path(summary()["selected"]["checkpoint"]).exists()
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("no_figures")
+def test_a_sweep_that_began_with_the_adapters_earlier_defaults_ends_with_them(tree, cli):
+    line = f"{SMALL} --methods functional --epsilons [0.1] --seeds 1"
+    earlier = "--model.task_networks '{class_path: adapters, init_args: {lr_factor: 1.0}}' --model.warm_start 0.5"
+    cli(f"{line} {earlier} --output whole")
+    cli(f"{line} {earlier} --shard 1/2")
+    cli(f"{line} --model.task_networks adapters")
+    assert results() == results("whole")
 
 
 @pytest.mark.slow
