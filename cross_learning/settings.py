@@ -43,15 +43,12 @@ def resolve_settings(layers: Sequence[Settings], default_model: bool = True) -> 
     data_class, defaults = data_class or _implied_data(data), list[Settings]()
     is_open = default_model and not model_class and "epsilon" not in model
     auto = is_open and ((_started_from(model) or {"epsilon": "auto"}).get("epsilon"))
-    if issubclass(data_class, TableDataModule) and model.get("network") in (None, "table", "linear"):
-        auto = auto if auto in AUTO and model.get("network") != "linear" and not is_auto(model) else None
-        if is_auto(model) or auto:
-            defaults.append(_preset("tables") | {"model": {"epsilon": auto} if auto else {}})
-            if auto == "auto_0.1" or model.get("loss") or model.get("target") not in (None, *TARGETS):
-                defaults.append({"data": {"val_fraction": 0.2}})  # on which that model chooses among its members
-        if is_auto(model):
-            _drop_presets_rate(model, layers)
-    elif auto == "auto" and (issubclass(data_class, _IMAGES) or data.get("text")) and not model.keys() & _NOT_FOR_AUTO:
+    network, has_images = model.get("network"), issubclass(data_class, _IMAGES)
+    if is_auto(model) and network in (("table",) if has_images else (None, "table", "linear")):
+        _drop_presets_rate(model, layers)
+    if issubclass(data_class, TableDataModule) and network in (None, "table", "linear"):
+        defaults += _for_a_table(model, auto if auto in AUTO and network != "linear" else None)
+    elif auto == "auto" and (has_images or data.get("text")) and not model.keys() & _NOT_FOR_AUTO:
         defaults.append({"model": {"epsilon": "auto"}})
     lacks_encoder = "backbone" in arguments_of(model_class or FunctionalCrossLearning).keys() - model.keys()
     if issubclass(data_class, TableDataModule) and data.get("text") and lacks_encoder:
@@ -65,6 +62,16 @@ def resolve_settings(layers: Sequence[Settings], default_model: bool = True) -> 
         extra = {"dict_kwargs": options.pop("dict_kwargs")} if "dict_kwargs" in options else {}
         settings[section] = {"class_path": import_path(kind), "init_args": options} | extra
     return settings
+
+
+def _for_a_table(model: Settings, default: str | None) -> list[Settings]:
+    """The layers for a model that names auto, or that gets it by `default`."""
+    if not (is_auto(model) or default):
+        return []
+    layers = [_preset("tables") | {"model": {} if is_auto(model) else {"epsilon": default}}]
+    if default == "auto_0.1" or model.get("loss") or model.get("target") not in (None, *TARGETS):
+        layers.append({"data": {"val_fraction": 0.2}})  # on which that model chooses among its members
+    return layers
 
 
 def _drop_presets_rate(model: Settings, layers: Sequence[Settings]) -> None:

@@ -97,7 +97,9 @@ def changes(stored: Settings, settings: Settings) -> dict[str, str]:
     for section in ("model", "data", "trainer"):
         before, now = (own.get("init_args", own) for own in (stored.get(section, {}), settings[section]))
         for name in (name for name in before if name in now and now[name] != before[name]):
-            found[f"{section}.{name}"] = f"Changed from the checkpoint: {section}.{name}: {before[name]} -> {now[name]}"
+            if now[name] != str(Path(str(before[name])).absolute()):  # a stripped checkpoint's paths are relative
+                option = f"{section}.{name}"
+                found[option] = f"Changed from the checkpoint: {option}: {before[name]} -> {now[name]}"
     return found
 
 

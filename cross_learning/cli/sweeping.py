@@ -89,10 +89,8 @@ def _plan(settings: Settings, data: Any, stored: Plan | None) -> Plan:
         if takes_epsilon(section):
             plan.epsilons[name] = _for_method(settings, "epsilons", name, list(models))
         model = instantiate(plan.model(Candidate(name, 1.0 if name in plan.epsilons else None, 1.0)))  # may refuse
-        if model.method_for(data.spec).selects_epoch and not isinstance(
-            settings["lrs"], dict
-        ):  # common rates are the others'
-            plan.lrs[name] = [DEFAULT_LR]
+        if model.method_for(data.spec).selects_epoch and not isinstance(settings["lrs"], dict):
+            plan.lrs[name] = [DEFAULT_LR]  # common rates are the other methods'
     return plan
 
 

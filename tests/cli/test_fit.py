@@ -33,7 +33,7 @@ def test_the_built_in_example_learns_quietly(cli):
 
 
 def test_tensorboard_gets_curves_by_epoch_overlays_and_options(tree, cli):
-    cli(f"fit {IMAGES} --trainer.max_epochs 4")
+    cli(f"fit {IMAGES} --model.epsilon 0.3 --trainer.max_epochs 4")
     cli(f"test --ckpt_path {LAST}")
     events = EventAccumulator("runs/version_0").Reload()
     for tag in ("multiplier/art", "distance/photo", "epsilon", "train/loss", "val/accuracy/art", "val/accuracy_worst"):
@@ -41,6 +41,31 @@ def test_tensorboard_gets_curves_by_epoch_overlays_and_options(tree, cli):
     assert [event.step for event in events.Scalars("test/accuracy_mean")] == [3]
     assert b"^multiplier/" in events.Tensors("custom_scalars__config__")[0].tensor_proto.string_val[0]
     assert b"data.image_size" in events.PluginTagToContent("hparams")["_hparams_/session_start_info"]
+
+
+@pytest.mark.parametrize(
+    ("options", "epsilon"),
+    [
+        ("", "auto"),
+        ("--config pretrained", "auto"),
+        ("--model.lr 0.1 --model.network alexnet", "auto"),
+        ("--model.warm_start 0.2", 0.3),
+        ("--model.task_networks adapters", 0.3),
+        ("--model FunctionalCrossLearning", 0.3),
+        ("--config office_home", 0.12),
+    ],
+)
+def test_images_get_auto_unless_the_options_are_another_methods(tree, cli, options, epsilon):
+    config = yaml.safe_load(cli(f"fit --data.root images {options} --print_config").out)
+    assert config["model"]["init_args"]["epsilon"] == epsilon
+
+
+def test_tensorboard_shows_the_epsilon_that_auto_sets_for_each_domain(tree, cli):
+    cli(f"fit {IMAGES} --trainer.max_epochs 5")
+    events, model = EventAccumulator("runs/version_0").Reload(), cross_learning.load(LAST)
+    assert [event.step for event in events.Scalars("epsilon/art")] == [1, 3]
+    assert events.Scalars("epsilon/art")[1].value == pytest.approx(model.history[3]["epsilon/art"])
+    assert [event.value for event in events.Scalars("multiplier/photo")][4] == pytest.approx(model.multipliers[1])
 
 
 def test_a_saved_config_repeats_the_run_from_anywhere(tree, cli, monkeypatch):
@@ -116,7 +141,8 @@ def test_built_in_networks_take_arguments_and_numbered_names_are_names(cli):
 
 
 def test_a_run_that_stops_within_its_warm_start_says_so(cli):
-    assert "within the warm start" in cli(f"fit {QUICK} --trainer.max_epochs 10 --trainer.max_steps 50").out
+    line = f"fit {QUICK} --model.epsilon 0.3 --trainer.max_epochs 10 --trainer.max_steps 50"
+    assert "within the warm start" in cli(line).out
 
 
 def test_inspect_lists_unreadable_images(tree, cli):

@@ -69,4 +69,4 @@ def test_adapt_repeats_the_readers_notes_and_test_names_an_overlap(cli, refused)
     cli(f"fit {TABLE} --trainer.max_epochs 2 --data.test_fraction 0 --name a")
     said = cli("adapt --ckpt_path runs/a/checkpoints/last.ckpt --data.root east.csv").out
     assert "-9999 on line 2" in said and "1 row (line 3) is left out" in said
-    assert "The run trained on 48 of these samples" in refused("test --ckpt_path runs/a/checkpoints/last.ckpt")
+    assert "The run trained on 60 of these samples" in refused("test --ckpt_path runs/a/checkpoints/last.ckpt")

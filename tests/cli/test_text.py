@@ -38,7 +38,10 @@ def embedded(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("role", ["--model.backbone", "--config finetune_text --model.lr 0.01 --model.network"])
+@pytest.mark.parametrize(
+    "role",
+    ["--model.backbone", "--config finetune_text --model.lr 0.01 --model.network", "--model.lr 0.01 --model.network"],
+)
 def test_a_model_learns_from_text_and_then_needs_no_hub(role, encoder, cli, refused, tmp_path):
     cli(f"fit {role} {encoder} {DATA} --data.text [review,title] --data.batch_size 16 --trainer.max_epochs 6")
     shutil.rmtree(tmp_path / "encoder")

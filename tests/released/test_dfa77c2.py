@@ -39,7 +39,8 @@ def test_a_stopped_run_ends_with_the_same_figures(name, expected):
 
 @pytest.mark.parametrize("name", checkpoints(cases.RUNS))
 def test_a_saved_config_repeats_its_run(name, expected):
-    assert_includes(cases.repeated(name), expected["continued" if name == "auto_stopped" else "figures"][name])
+    stored = expected["continued" if name == "auto_stopped" else "figures"][name]
+    assert_includes(cases.repeated(name), stored, 1e-3 if name == "adapters_head" else 2e-5)  # see assert_trained_alike
 
 
 @pytest.mark.parametrize("file", cases.ESTIMATORS)

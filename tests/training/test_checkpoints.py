@@ -93,7 +93,7 @@ def test_a_sweep_of_format_1_still_reports(cli):
 
 
 def test_new_domains_start_from_the_central_network(tree, cli, refused):
-    cli(f"fit {IMAGES} --name old")
+    cli(f"fit {IMAGES} --model.epsilon 0.3 --name old")
     image_tree(tree, ["drawing"])
     old_path = "runs/old/checkpoints/last.ckpt"
     cli(f"fit {IMAGES} --name new --model.start_from {old_path} --model.lr 1e-30")

@@ -15,6 +15,7 @@ from lightning.pytorch import Callback
 import cross_learning
 from cross_learning import CrossLearning, UsageError
 from cross_learning.core.assembly import Assembly
+from cross_learning.core.sites.layer import without_sums
 from cross_learning.core.task_networks.copies import Copies
 from cross_learning.training import checkpoints, footprint
 from cross_learning.training.callbacks import save_checkpoint
@@ -69,12 +70,12 @@ def test_copies_are_refused_before_any_is_made_and_the_remedy_fits(tree, cli, re
     with_room(monkeypatch, 600_000)
     with monkeypatch.context() as patch:
         patch.setattr(Copies, "__init__", None)
-        line = refused(f"fit {IMAGES}")
+        line = refused(f"fit {IMAGES} --model.epsilon 0.3")
     assert "needs 1.2 MB" in line and "--model.task_networks adapters" in line and "--model.backbone" in line
     assert not Path("runs").exists()
     cli(f"fit {IMAGES} --model.task_networks adapters")
     monkeypatch.setenv("CROSS_LEARNING_IGNORE_MEMORY", "1")
-    cli(f"fit {IMAGES}")
+    cli(f"fit {IMAGES} --model.epsilon 0.3")
 
 
 def test_an_accelerator_holds_the_training_and_the_host_only_the_weights(monkeypatch):
@@ -128,7 +129,7 @@ def test_a_checkpoint_without_its_optimizer_does_all_but_resume(tree, cli, refus
             packed.writestr(name, plain.read(name))
     cli("strip --ckpt_path packed.ckpt --output small.ckpt")
     assert Path("small.ckpt").stat().st_size < 0.4 * Path(LAST).stat().st_size
-    assert_same_state(cross_learning.load("small.ckpt").state_dict(), saved_state(LAST))
+    assert_same_state(cross_learning.load("small.ckpt").state_dict(), without_sums(saved_state(LAST)))
     assert cli("test --ckpt_path small.ckpt").out.split("Checkpoint")[0] in cli(f"test --ckpt_path {LAST}").out
     cli("predict --ckpt_path small.ckpt --inputs images/art --domain art")
     image_tree(Path("new"), ("sketch",), count=2)
