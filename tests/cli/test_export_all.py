@@ -86,6 +86,21 @@ def test_an_image_model_takes_the_domains_name(tree, cli):
     )
 
 
+@pytest.mark.slow
+def test_the_default_model_for_images_exports_with_its_gains_and_without_its_sums(tree, cli):
+    cli(f"fit {IMAGES} --model.network small_cnn --name a")
+    for output in ("a.onnx", "a.pt2", "art.pt2 --domain art"):
+        cli(f"export --ckpt_path runs/a/checkpoints/last.ckpt --output {output}")
+    model, images = cross_learning.load("runs/a/checkpoints/last.ckpt"), torch.rand(3, 3, 8, 8)
+    expected, program = model(images, ["photo", "art", None]).detach(), torch.export.load("a.pt2")
+    feed = {"inputs": images.numpy(), "domain": np.array(["photo", "art", "sketch"], dtype=object)}
+    np.testing.assert_allclose(onnxruntime.InferenceSession("a.onnx").run(None, feed)[0], expected, atol=1e-4)
+    np.testing.assert_allclose(program.module()(images, torch.tensor([1, 0, -1])).detach(), expected, atol=1e-4)
+    np.testing.assert_allclose(torch.export.load("art.pt2").module()(images)[1].detach(), expected[1], atol=1e-4)
+    assert model.tasks.site_head.layer.sums.any()
+    assert not any(values.dtype == torch.float64 for values in (program.state_dict | program.constants).values())
+
+
 @pytest.mark.parametrize(
     ("kind", "options"),
     [
