@@ -2,8 +2,10 @@
 
 DATA holds myo.npz and femnist.npz (the arrays x, y, site, and split, which is 1 for test), offensiveness.csv (task,
 text, item, target, split), and the image trees office31 and pacs. Within a set, all methods get the same network,
-batches and epochs, and choose among the same learning rates by the first seed's validation score at the last epoch.
-Only the chosen rate is scored on the test samples. Finished runs are kept in WORK.
+batches and epochs, and choose among the same learning rates by the first seed's validation score at the last epoch. A
+method whose best rate is at an end tries further ones. Only the chosen rate is scored on the test samples. On text,
+auto is the table model, so the baselines run twice: with a linear head, and with the table network. Finished runs are
+kept in WORK.
 """
 
 import argparse
@@ -35,13 +37,15 @@ METHODS = {
 }
 CNN = {"network": {"class_path": "small_cnn", "init_args": {"widths": [16, 32, 64]}}}
 FEATURES = {"backbone": "timm/resnet18.a1_in1k", "network": "linear"}
-RATES = (0.001, 0.003, 0.01)
+TEXT = {"backbone": "hf/sentence-transformers/all-MiniLM-L6-v2"}
+RATES = (0.00003, 0.0001, 0.0003, 0.001, 0.003, 0.01, 0.03, 0.1)
 PEOPLE = {"myo": (range(33), range(33, 39)), "femnist": (range(100, 140), range(140, 150))}  # known, and new
 SHOTS = {"office31": (5, 3, 16), "pacs": (20, 20, 90)}  # per class and domain: to train, to validate, and in all
 SETS = {  # the model's options, the epochs, and the second baseline
     "myo": (CNN, 14, "fine-tuning"),
     "femnist": (CNN, 10, "fine-tuning"),
-    "offensiveness": ({"backbone": "hf/sentence-transformers/all-MiniLM-L6-v2"}, 20, "fine-tuning"),
+    "offensiveness-linear": (TEXT, 20, "fine-tuning"),
+    "offensiveness-table": (TEXT, 20, "fine-tuning"),
     "office31-scratch": (CNN, 30, "agnostic"),
     "pacs-scratch": (CNN, 30, "agnostic"),
     "office31-features": (FEATURES, 30, "agnostic"),
@@ -73,10 +77,10 @@ def data_of(options, name, seed):
     if name in PEOPLE:
         train, test = (people(options.data / f"{name}.npz", PEOPLE[name][0], split) for split in (0, 1))
         return DomainDataModule(train, test=test, batch_size=2 * len(train), val_fraction=0.15, draw=seed)
-    if name == "offensiveness":
+    if name.startswith("offensiveness"):
         columns = {"domain": "task", "text": ["text"], "group": "item", "split": "split", "task": "regression"}
-        options = {"max_tokens": 64, "cache_dir": options.work / "cache", "root": options.data / f"{name}.csv"}
-        return TableDataModule(batch_size=524, val_fraction=0.15, draw=seed, **columns, **options)
+        files = {"cache_dir": options.work / "cache", "root": options.data / "offensiveness.csv"}
+        return TableDataModule(batch_size=524, val_fraction=0.15, draw=seed, max_tokens=64, **columns, **files)
     return images(options, name.split("-")[0], name.endswith("features"), seed)
 
 
@@ -94,7 +98,7 @@ def trained(options, name, method, lr, seed, data=None):
     (given, epochs, _), checkpoint = SETS[name], options.work / f"{name}_{method}_{lr}_{seed}" / "last.ckpt"
     if not checkpoint.exists():
         seed_everything(seed, verbose=False)
-        own = {"network": "linear"} if name == "offensiveness" and method != "auto" else {}
+        own = {"network": name.split("-")[1]} if given is TEXT and method != "auto" else {}
         trainer = Trainer(max_epochs=epochs, check_val_every_n_epoch=epochs, num_sanity_val_steps=0, devices=1, **QUIET)
         trainer.fit(METHODS[method](lr=lr, **given, **own), data or data_of(options, name, seed))
         trainer.save_checkpoint(checkpoint, weights_only=True)
@@ -105,14 +109,22 @@ def score(options, stage, name, method, lr, seed):
     """The mean over domains of the accuracy in percent, or the squared error over all rows, negated."""
 
     def compute():
-        model, trainer = (
-            trained(options, name, method, lr, seed, data := data_of(options, name, seed)),
-            Trainer(**QUIET),
-        )
+        data, trainer = data_of(options, name, seed), Trainer(**QUIET)
+        model = trained(options, name, method, lr, seed, data)
         scores = (trainer.test if stage == "test" else trainer.validate)(model, data, verbose=False)[0]
         return 100 * scores[f"{stage}/accuracy_mean"] if model.spec.classes else -(scores[f"{stage}/rmse"] ** 2)
 
     return kept(options.work / f"{name}_{method}_{lr}_{seed}" / f"{stage}.json", compute)
+
+
+def best_rate(validated):
+    """Start with 0.001 to 0.01, and go on outwards while the rate at an end is the best."""
+    tried = {place: validated(RATES[place]) for place in (4, 3, 5)}
+    while True:
+        best = max(tried, key=tried.get)
+        if not (further := ({best - 1, best + 1} - tried.keys()) & set(range(len(RATES)))):
+            return RATES[best]
+        tried |= {place: validated(RATES[place]) for place in further}
 
 
 def _right(network, samples):
@@ -167,7 +179,7 @@ def _interval(values, digits=1):
 def compare(options, name):
     """Print a set's scores, with 95% intervals over the seeds. The difference is paired by seed."""
     methods, seeds, digits = ("consensus", SETS[name][2], "auto"), range(options.seeds), 3 if "offens" in name else 1
-    rates = {m: max(RATES, key=lambda lr, m=m: score(options, "val", name, m, lr, 0)) for m in methods}
+    rates = {m: best_rate(functools.partial(score, options, "val", name, m, seed=0)) for m in methods}
     scores = {m: np.array([score(options, "test", name, m, rates[m], seed) for seed in seeds]) for m in methods}
     lead = scores["auto"] - max((scores[m] for m in methods[:2]), key=np.mean)
     cells = [f"{m} {_interval(abs(scores[m]), digits)} (lr {rates[m]})" for m in methods]

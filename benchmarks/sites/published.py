@@ -15,7 +15,8 @@ PLAN = [(name, fold, ("ours",)) for fold in FOLDS for name in GROUPS]
 
 def make_case(job: Job) -> Case:
     folds = sets.extra(job.data, job.name)["test_fold" if job.name == "wages" else "fold"]
-    return Case(sets.load(job.data, job.name).rows.assign(split=np.where(folds == job.split, "test", "train")))
+    tests = (folds - job.split) % len(FOLDS) == 0  # they count from 0 or from 1
+    return Case(sets.load(job.data, job.name).rows.assign(split=np.where(tests, "test", "train")))
 
 
 def run(job: Job) -> Result:

@@ -224,9 +224,8 @@ def test_a_domain_without_rows_in_the_head_is_served_by_the_centre_exactly(train
 def test_a_vision_transformer_gets_gains_on_its_norms_and_learns_opposite_labels():
     def some(count):
         images = {name: torch.randn(count, 3, 1, 1) + torch.randn(count, 3, 8, 8) / 4 for name in "abd"}
-        return {
-            n: DataLoader(TensorDataset(x, (SIGNS[n] * x[:, 0].mean((1, 2)) > 0).long()), 16) for n, x in images.items()
-        }
+        labels = {name: (SIGNS[name] * x[:, 0].mean((1, 2)) > 0).long() for name, x in images.items()}
+        return {name: DataLoader(TensorDataset(images[name], labels[name]), 16) for name in images}
 
     vit = VisionTransformer(8, 4, num_layers=1, num_heads=2, hidden_dim=16, mlp_dim=16, num_classes=2)
     model = fit(auto(network=vit), some(64), some(16))
