@@ -1,5 +1,5 @@
 # Sharing that sets itself, for a table with a domain column. `fit` lays this under your options for any table, unless
-# you name another method, network or way of training.
+# you name another method, network or epsilon.
 #   cross-learning fit --data.root sites.csv --data.domain site --data.target y
 model:
   epsilon: auto
