@@ -32,7 +32,7 @@ def summarize(samples: Samples, stages: np.ndarray, spec: dict[str, Any], notes:
             name: dict(zip(STAGES, row, strict=True)) for name, row in zip(names, counts.tolist(), strict=True)
         },
         "problems": problems,
-    }
+    } | ({"counted": True} if spec.get("counted") else {})
 
 
 def _on_names(samples: Samples, spec: dict[str, Any]) -> Iterator[str]:

@@ -101,7 +101,7 @@ def describe_target(summary: Mapping[str, Any], limit: int) -> str:
     for kind in ("classes", "labels"):
         if names := summary.get(kind):
             return f"{len(names)} {kind}: {some(names, limit)}"
-    return "The target is a number (regression)."
+    return "The target is a count." if summary.get("counted") else "The target is a number (regression)."
 
 
 def describe_problems(problems: Sequence[str]) -> list[str]:

@@ -123,7 +123,7 @@ def _train(options: Options, model: Any, data: Any, run: Path, resume: Path | No
     stages = ["train", "val"] if any(name.startswith("val/") for name in metrics) else ["train"]
     print(f"\n{printing.results_table(model, metrics, stages)}\n" if metrics else "Stopped before an epoch's end.")
     runs.say(*map(with_flags, fitting.closing_remarks(model, data, metrics) if isinstance(model, DomainModule) else []))
-    if saver.best_model_path:
+    if saver.best_model_path and "val" in stages:
         print(f"Best on validation: {saver.best_model_path}")
     if Path(saver.last_model_path).is_file():
         print(f"Checkpoint: {saver.last_model_path}")

@@ -23,7 +23,7 @@ LEAST_ROWS = 9
 """With fewer, not even the largest error bounds 90% of new ones."""
 NO_INTERVALS = (
     f"This model has no intervals: it had fewer than {LEAST_ROWS} validation rows (under auto, training rows), or an "
-    "earlier release trained it. Fit again, with more rows or groups per domain, or a higher `val_fraction`."
+    "earlier release trained it. Fit again with more of them."
 )
 _HALFWAY_ROWS, _MOST_HALFWAY_ROWS = 3, 4  # where the domains differ by as much as the noise, and at most
 _CHOICES = 4  # about how many numbers validation has chosen (epochs, the mix), which makes its errors look small

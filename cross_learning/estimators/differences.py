@@ -28,8 +28,8 @@ _Z = 1.645
 def _input_names(spec: Mapping[str, Any]) -> list[str | None]:
     names: list[str | None] = []
     for column in completed(spec["columns"]):
-        if column.get("role") == "group":
-            names.append(None)  # its code is no amount
+        if column.get("role") in ("group", "exposure"):
+            names.append(None)  # it has no slope
         elif column["kind"] == "category":
             names += [f"{column['heading']} = {category or '(missing)'}" for category in column["categories"]]
         else:

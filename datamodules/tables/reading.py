@@ -167,7 +167,9 @@ def _read_features(
         if trained[key].get("role") != "time" or features[key].kind != "category":
             features[key].role = trained[key].get("role")
     if not (features or texts):
-        raise DataError(f"{table.path} has no column left as a feature. Add one, or shorten `ignore`.")
+        raise DataError(
+            f"{table.path} has no column left as a feature. Add one, which may be constant, or shorten `ignore`."
+        )
     return features, left_out
 
 

@@ -14,6 +14,7 @@ import torch
 
 from cross_learning import CrossLearningClassifier, CrossLearningRegressor, UsageError, cli
 from cross_learning.core.methods.auto import method
+from cross_learning.core.sites.spread import Spread, count_quantiles
 from datamodules.errors import DataError
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*unknown sites")
@@ -123,6 +124,51 @@ def test_five_rows_place_a_site_that_lies_far_from_all_others():
     far = table([505], seed=1)[0].assign(site="far").eval("y = y + 10")
     model = regressor().fit(table([30] * 20, 0.1)[0], "y").adapt(far[:5], "y")
     assert rmse(model, far[5:]) < 0.7 and covered(model, far[5:]) > 0.8
+
+
+def test_adapt_learns_how_noisy_a_site_is():
+    noisy = table([700], seed=1)[0].assign(site="noisy")
+    noisy["y"] += np.random.default_rng(2).normal(0, 2, 700)
+    model = regressor().fit(table([30] * 20)[0], "y").adapt(noisy[:200], "y")
+    assert covered(model, noisy[200:]) == pytest.approx(0.9, abs=0.05)
+
+
+@pytest.mark.parametrize("network", [None, "linear"])
+def test_an_unknown_level_of_a_small_grouping_widens_the_interval_by_their_variance(network):
+    rows, effects = table([60] * 10)[0].assign(group=np.arange(600) % 12), np.linspace(-3, 3, 12)
+    rows["y"] += effects[rows["group"]]
+    model = regressor(["site", "group"], model_options={"network": network}).fit(rows, "y")
+    known, unknown = (np.diff(model.predict_interval(own)).mean() / 3.29 for own in (rows, rows.assign(group=99)))
+    assert unknown**2 - known**2 == pytest.approx(effects.var(ddof=1), rel=0.25)
+
+
+def test_one_giant_weight_leaves_the_other_sites_intervals_alone():
+    rows = table([30] * 15)[0]
+    plain, weighted = (regressor().fit(rows, "y", sample_weight=np.r_[w, np.ones(449)]) for w in (1, 1e6))
+    widths = [np.diff(model.predict_interval(rows[30:])).mean() for model in (plain, weighted)]
+    assert widths[1] == pytest.approx(widths[0], rel=0.15)
+
+
+def test_a_clean_trend_goes_on_at_its_full_slope():
+    day, site = np.tile(np.arange(120), 6), np.arange(6).repeat(120)
+    for seed in range(4):
+        rows = pd.DataFrame({"site": site, "day": day, "y": site + np.random.default_rng(seed).normal(day / 10)})
+        values = regressor(max_epochs=1, data_options={"time": "day"}).fit(rows[day < 80], "y").predict(rows)
+        assert (values[day == 119] - values[day == 80]).mean() / 39 == pytest.approx(0.1, rel=0.08)
+
+
+@pytest.mark.parametrize("dispersion", [0, 0.3, 2])
+@pytest.mark.parametrize("deviation", [0, 0.5, 2.5])
+def test_the_quantiles_of_counts_against_simulated_ones(deviation, dispersion):
+    rng, medians, levels = np.random.default_rng(0), np.array([0.05, 1, 20, 500]), [0.05, 0.5, 0.95, 0.99]
+    gamma = rng.gamma(1 / dispersion, dispersion, (50_000, 1)) if dispersion else 1
+    counts = rng.poisson(medians * gamma * np.exp(deviation * rng.normal(size=(50_000, 1))))
+    variance, scores = torch.tensor(deviation**2 * 1.0), Spread(1).scores(levels)
+    found = count_quantiles(torch.tensor(medians).float(), variance, torch.tensor(dispersion * 1.0), scores)
+    for level, quantiles in zip(levels, found, strict=True):
+        slack = 0.045 if level == 0.5 else 0.02
+        assert (counts < quantiles.numpy()).mean(0).max() < level + slack
+        assert (counts <= quantiles.numpy()).mean(0).min() > level - slack
 
 
 def test_levels_a_thousand_times_the_noise_cost_nothing():
@@ -261,7 +307,7 @@ def test_the_command_fits_groups_weights_and_counts_and_updates_a_site(visits, c
     cli.main(f"fit --data.root first.csv {data} --trainer.max_epochs 2 --name a".split())
     cli.main(["test", "--ckpt_path", "runs/a/checkpoints/last.ckpt"])
     cli.main(["adapt", "--ckpt_path", "runs/a/checkpoints/last.ckpt", "--data.root", "more.csv", "--name", "b"])
-    assert "Updated 's1'" in capsys.readouterr().out
+    assert "Updated 's1'" in (out := capsys.readouterr().out) and "is a count" in out and "on validation" not in out
     first, second = (CrossLearningRegressor.load(f"runs/{name}/checkpoints/last.ckpt") for name in "ab")
     assert (first.domain, first.family, first.exposure) == (["site", "nurse"], "counts", "at_risk")
     assert set(rows["site"][first.predict(rows) != second.predict(rows)]) == {"s1"}

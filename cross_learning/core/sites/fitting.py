@@ -176,10 +176,15 @@ class Fit:
 
     def left_out(self) -> dict[str, Tensor]:
         """For each row, about what the layer would give without it, and its error in units of the expected one."""
-        share = self.solution.determined_shared().sum() / self.known.sum()
-        odds, residuals = self.solution.odds().sum(2).T, self.centre + self.solution.targets.T - self.outputs
-        errors = residuals * (1 + odds) / (1 - share).clamp_min(0.2)
-        expected = (1 + odds / self.weights[:, None]) * self.variances.dispersion
+        solution = self.solution
+        odds, residuals = solution.odds().sum(2).T, self.centre + solution.targets.T - self.outputs
+        of_own = solution.determined_own(self.prior, solution.arrow.sites_covariance())
+        left = self.known.sum() - sum(own.sum() for own in (solution.determined_shared(), *of_own))
+        for_shared = sum_over_ranks((1 / (1 + odds)).sum()) / left.clamp_min(1e-3)  # as if all rows had one leverage
+        errors = residuals * (1 + odds) * for_shared.clamp_min(1)
+        # With uneven weights the dispersion is that of the heavy rows, and the noise of most rows is larger.
+        plain, weighted = sum_over_ranks(torch.stack([residuals.square().sum(0), self.weights @ residuals.square()]))
+        expected = (1 + odds / self.weights[:, None] * (weighted + TINY) / (plain + TINY)) * self.variances.dispersion
         rows = {"outputs": self.outputs + residuals - errors, "errors": errors / expected.sqrt()}
         return rows | {"sites": self.rows.sites, "targets": self.targets}
 

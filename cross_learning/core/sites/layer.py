@@ -151,11 +151,14 @@ class SiteLayer(Fitted):
             self.sums = self.sums[places.clamp_min(0)] * (places >= 0)[:, None, None, None]
 
     @torch.no_grad()
-    def update(self, rows: Rows, targets: Tensor, weights: Tensor) -> None:
+    def update(self, rows: Rows, targets: Tensor, weights: Tensor) -> Tensor:
         """Let sites, new or known, take further rows. All that the sites share stays as it is.
 
         For numbers this equals solving for a site from all its rows. For the other likelihoods a site's earlier rows
         enter by the quadratic approximation at the solution that they last had.
+
+        Returns (these sites, outputs): for numbers, the sum of the new rows' squared errors if each were predicted from
+        those before it, in units of their expected variance.
         """
         central, (sites, places) = self.shared(rows).cpu().double(), rows.sites.cpu().unique(return_inverse=True)
         if self.counts[sites + 1].any():
@@ -166,17 +169,20 @@ class SiteLayer(Fitted):
         design = Design(only_phi, len(sites), torch.arange(phi.shape[2]), alone=True)
         departures = (phi * self.effects[sites + 1].cpu()[places]).sum(2)
         self.counts[sites + 1] += places.bincount().to(self.counts)
+        earlier = self.sums[sites] if len(self.sums) else phi.new_zeros(len(sites), *phi.shape[1:], phi.shape[2] + 1)
+        explained = (self.solve_sites(sites, earlier) * earlier[..., -1]).sum(2)
         for _ in range(1 if self.likelihood.is_quadratic else 50):
             slopes, curvatures = self.likelihood.newton(central + departures, targets, dispersion)
             by_site = design.project((weights[:, None] * (slopes + curvatures * departures)).T)[1]
             sums = torch.cat([design.products((weights[:, None] * curvatures).T)[1], by_site[..., None]], 3)
-            sums = sums.transpose(0, 1) + (self.sums[sites] if len(self.sums) else 0)
-            change = (phi * self.solve_sites(sites, sums)[places]).sum(2) - departures
-            if change.abs().max() < 1e-5:
+            effects = self.solve_sites(sites, sums := sums.transpose(0, 1) + earlier)
+            if (change := (phi * effects[places]).sum(2) - departures).abs().max() < 1e-5:
                 break
             departures += self.likelihood.step * change.clamp(-LONGEST_STEP, LONGEST_STEP)
         if len(self.sums):
             self.sums[sites] = sums
+        squares = weights[:, None] * (targets - central).square() / dispersion
+        return (explained.index_add(0, places, squares) - (effects * sums[..., -1]).sum(2)).relu()
 
     def solve_sites(self, sites: Tensor, sums: Tensor) -> Tensor:
         """Set these sites' effects and variances from their sums, and return the effects."""

@@ -24,7 +24,7 @@ class Parts(NamedTuple):
     codes: Tensor
     """Each category's level, counted from 1, or 0 for an unknown one."""
     groups: Tensor
-    """The codes of the categories with many levels, which get random effects in place of flags."""
+    """The codes that get random effects in place of flags. A linear centre keeps more flags, as those are exact."""
     onward: Tensor
     """(rows, 1): how far the layer's slopes follow a time beyond the latest one, at which `numbers` holds it."""
 
@@ -57,7 +57,7 @@ class Columns(nn.Module):
                 continue
             owner, levels, is_group = len(self.levels), len(column["categories"]), column.get("role") == "group"
             coded += [(place + i, owner, i + 1) for i in range(1 if is_group else levels)]
-            if levels > (_FEW_LEVELS_IF_LINEAR if linear else _FEW_LEVELS):
+            if levels > (_FEW_LEVELS_IF_LINEAR if linear else 0 if is_group else _FEW_LEVELS):
                 many.append(owner)
             else:
                 flags += [(owner, level + 1) for level in range(levels)]
@@ -104,11 +104,14 @@ class Features(Fitted):
     curve_mean: Tensor
     blocks: Tensor
     own: Tensor
+    of_unknown: Tensor
+    """For each category that is a grouping with flags, the variance of an unknown level."""
 
     def __init__(self, columns: Columns, linear: bool) -> None:
         width, indices = len(columns.dense_levels), torch.zeros(0, dtype=torch.int64)
         shapes = {"mean": [width], "basis": [width, 0], "metric": [width], "landmarks": [0, width], "curves": [0, 0]}
-        buffers = {name: torch.zeros(shape) for name, shape in (shapes | {"curve_mean": [0]}).items()}
+        shapes |= {"curve_mean": [0], "of_unknown": [len(columns.levels)]}
+        buffers = {name: torch.zeros(shape) for name, shape in shapes.items()}
         super().__init__(kept=indices, blocks=indices, own=indices, **buffers)
         self.linear, self._numbers, self._owners = linear, len(columns.numeric), columns.flag_owners.tolist()
         self._groupings, self._levels, self._group_levels = columns.groupings, columns.levels, columns.group_levels
@@ -187,6 +190,11 @@ class Features(Fitted):
             add_block(1)
             blocks.append(max(blocks) + 1)
         self.keep(blocks=torch.tensor(blocks), own=torch.tensor(own))
+
+    def keep_variances(self, of_blocks: Tensor) -> None:
+        """Given those that the layer has found. A flag is 0 or 2."""
+        for owner in (owner for owner in set(self._owners) if self._groupings[owner]):
+            self.of_unknown[owner] = 4 * of_blocks[2 + owner].item()
 
     def structure(self, epsilon: float | None) -> Structure:
         own, own_blocks = self.own.T.tolist()

@@ -58,7 +58,7 @@ class Auto(Method):
             backbone's features.
     """
 
-    selects_epoch = has_site_layer = updates_known = splits_by_domain = True
+    selects_epoch = has_site_layer = updates_known = unlearns = splits_by_domain = True
     weights: Learner
 
     def __init__(self, epsilon: float | None = None, patience: int = 5, lr: float | None = None) -> None:
@@ -262,6 +262,7 @@ class Auto(Method):
         targets, weights, *fields = (values[own].to(device) for values in (targets, weights, *rows))
         fit = Fit(layer, self.centre.features.structure(self._epsilon), Rows(*fields), targets, weights, start, outputs)
         self._run |= fit.run(rounds, 1e-5 if self.centre.linear else 3e-3)._asdict()
+        self.centre.features.keep_variances(self._run["shared"])
         return fit
 
     # New rows
@@ -275,7 +276,7 @@ class Auto(Method):
     def _update(self, rows: Mapping[str, Tensor]) -> None:
         read = map(self.centre.read, rows["inputs"].split(ROWS_AT_ONCE), rows["sites"].split(ROWS_AT_ONCE))
         joined = Rows(*map(torch.cat, zip(*read, strict=True)))
-        self.sites.layer.update(joined, rows["targets"], self._weighed(rows["weights"], rows["sites"]))
+        self.sites.update(joined, rows["targets"], self._weighed(rows["weights"], rows["sites"]))
 
     # Reporting and storing
 

@@ -168,7 +168,14 @@ class Sites(TaskNetworks):
     def reorder(self, places: Sequence[int]) -> None:
         """Make the present site `places[t]` site t. Where that is -1, the site is new."""
         self.layer.reorder(order := torch.tensor(places))
-        self.spread.keep(site_scales=self.spread.site_scales[functional.pad(order + 1, (1, 0))])
+        self.spread.reorder(order)
+
+    def update(self, rows: Rows, targets: Tensor, weights: Tensor) -> None:
+        """Let sites take further rows, and learn from them how noisy they are."""
+        sites = rows.sites.unique()
+        before, surprises = self.layer.counts[sites + 1], self.layer.update(rows, targets, weights)
+        if self.layer.likelihood.is_quadratic:
+            self.spread.update(sites, before, self.layer.counts[sites + 1], surprises[:, 0])
 
 
 class _OneSite(nn.Module):
@@ -204,12 +211,14 @@ class Quantiles(nn.Module):
         inputs = inputs["features"] if isinstance(inputs, Mapping) else inputs
         domains = domains.to(self.centre.base.device)
         values = predictions[:, 0].to(domains.device, torch.float32 if domains.is_mps else predictions.dtype)
-        groups, beyond = domains[:, None][:, :0], 0.0
-        if columns.group_levels or columns.time is not None:
+        groups, further = domains[:, None][:, :0], self.centre.base.new_zeros(())
+        if any(columns.groupings) or columns.group_levels or columns.time is not None:
             inputs = functional.pad(self.normalize(inputs.to(self.centre.base)), (columns.first, 0))
-            groups = columns(inputs).groups
-            beyond = 0.0 if columns.time is None else inputs[:, columns.roles["time"][0]] - self.centre.end
-        variance = layer.variance(domains, groups)[:, 0] + spread.drifted(beyond)
+            groups, codes = (parts := columns(inputs)).groups, parts.codes
+            further = ((codes == 0) * self.centre.features.of_unknown).sum(1) if columns.levels else further
+            if columns.time is not None:
+                further = further + spread.drifted(inputs[:, columns.roles["time"][0]] - self.centre.end)
+        variance = layer.variance(domains, groups)[:, 0] + further
         if self.counted:
             return tuple(q.to(predictions) for q in count_quantiles(values, variance, layer.dispersion, self.scores))
         gaps = spread(self.rescale.undo(values).to(variance), domains, variance, layer.dispersion, self.scores)

@@ -65,10 +65,15 @@ def measure_trend(centre: Centre, sample: Sample, late: Tensor, forecast: Tensor
         return centre.likelihood.newton(predictions[rows], targets[rows], torch.ones(()))
 
     def supported(predictions: Tensor, step: Tensor) -> float:
-        """The best share of a step, if it helps by two standard errors."""
-        slopes, curvatures = newton(predictions)
-        pull, information = (slopes * step[scored]).sum(1), (curvatures * step[scored].square()).sum()
-        return min(float(pull.sum() / information), 1.0) if pull.sum() > 2 * pull.square().sum().sqrt() else 0.0
+        """None of a step unless it helps by two standard errors, and all of it unless less is as clearly better."""
+        (slopes, curvatures), step = newton(predictions), step[scored]
+        if (pull := (slopes * step).sum(1)).sum() <= 2 * pull.square().sum().sqrt():
+            return 0.0
+        step = step - (curvatures * step).sum(0) / curvatures.sum(0)  # an error in the forecast's level is no trend
+        slopes = slopes - curvatures * slopes.sum(0) / curvatures.sum(0)
+        pull, information = (slopes * step).sum(1), (curvatures * step.square()).sum()
+        clearly_less = pull.sum() + 2 * pull.square().sum().sqrt() < information
+        return max(float(pull.sum() / information), 0.0) if clearly_less else 1.0
 
     def error(predictions: Tensor) -> Tensor:
         slopes, curvatures = newton(predictions)
