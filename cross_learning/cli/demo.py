@@ -33,8 +33,8 @@ def demo(args: Sequence[str]) -> None:
     parser.add_argument("--seed", type=int, default=0, help="of the split and the first weights")
     parser.add_argument("--trainer.default_root_dir", dest="runs", type=Path, default=Path("runs"))
     options = parser.parse_args(args)
-    epsilon = "auto" if options.epsilon is None else options.epsilon
-    require(epsilon == "auto" or 0 < epsilon < math.inf, f"--epsilon is {epsilon}. Give a positive number.")
+    given, epsilon = options.epsilon, options.epsilon or "auto"
+    require(given is None or 0 < given < math.inf, f"--epsilon is {given}. Give a positive number.")
     require(0 <= options.seed < 2**32, f"--seed is {options.seed}. Give a whole number from 0 to {2**32 - 1}.")
     data, folder = preset["data"]["init_args"], runs.new_run(options.runs / "demo")
     print(

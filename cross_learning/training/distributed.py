@@ -8,6 +8,7 @@ import torch.distributed as dist
 from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
+from torch.utils.checkpoint import CheckpointError
 from torch.utils.data import DistributedSampler
 
 from cross_learning.core import ranks
@@ -78,12 +79,13 @@ def backward(module: LightningModule, objective: Tensor) -> set[Tensor]:
 
     DDP waits for a gradient of every parameter, so one that is unused would hang the job. Each gets a gradient of 0.
     """
-    if averaged_ranks(module) == 1:
-        module.manual_backward(objective)
-        return set()
-    used = _parameters_behind(objective)
-    unused = [parameter for parameter in trainable(module) if parameter not in used]
-    module.manual_backward(objective + _zero_depending_on(unused))
+    used = _parameters_behind(objective) if averaged_ranks(module) > 1 else None
+    unused = [] if used is None else [parameter for parameter in trainable(module) if parameter not in used]
+    try:
+        module.manual_backward(objective + _zero_depending_on(unused) if unused else objective)
+    except CheckpointError:
+        require(not module.one_pass, "Adapters, which `epsilon` auto uses too, need gradient checkpointing off.")
+        raise
     return set(unused)
 
 

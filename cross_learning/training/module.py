@@ -173,7 +173,8 @@ class DomainModule(StagedModel):
             self._synchronize()
             logged = self.method.after_epoch(epoch_over(self, self.feed, totals, last)) or {}
             self._log_epoch(board, logged)
-            self.collapse.record(self.target.skill(totals), self.hparams["collapse_patience"], self.method.remedy())
+            skill = 0.0 if self.method.unlearns else self.target.skill(totals)
+            self.collapse.record(skill, self.hparams["collapse_patience"], self.method.remedy())
         self.position = (self.current_epoch + 1, 0)
         if self.method.finished:  # validate once more, so that the run ends with its final scores
             self.trainer.should_stop, self.trainer.check_val_every_n_epoch = True, 1
@@ -307,6 +308,7 @@ class DomainModule(StagedModel):
     def on_train_end(self) -> None:
         if finds_lr(self.trainer):
             return
+        self._conclude()
         self._calibrate()
         if self.feed.rereads and self.distance is not None and self.central_trained and self.logged_domains():
             self._synchronize()
@@ -315,6 +317,10 @@ class DomainModule(StagedModel):
             dashboard.publish(self, self.by_domain("train/distance", distances), self.metric, self.current_epoch - 1)
         for remark in self.remarks():
             (rank_zero_warn if remark is _STILL_POOLED else rank_zero_info)(remark)
+
+    def _conclude(self) -> None:
+        with isolate_rng():
+            self.method.conclude(epoch_over(self, self.feed))
 
     def _calibrate(self) -> None:
         """Keep a regression's intervals in step with its weights. Every rank must call this."""
@@ -347,6 +353,8 @@ class DomainModule(StagedModel):
         trainer = self.trainer
         ending = trainer.should_stop or 0 < trainer.max_steps <= trainer.global_step
         if self._feed and trainer.state.fn == "fit" and not trainer.state.stopped and (ending or not self.position[1]):
+            if ending:
+                self._conclude()
             self._calibrate()  # not within an epoch, where a signal leaves little time
         super().on_save_checkpoint(checkpoint)
         tally = self._boards["train"].tally if self.position[1] and "train" in self._boards else None

@@ -118,8 +118,8 @@ def update_sites(model: TrainableModel, data: Any, names: set[str]) -> Tensor | 
 def _check_takes_rows(model: TrainableModel, name: str, ids: Tensor) -> None:
     require(
         model.method.updates_known,
-        f"The model already has the domain {name!r}, which takes new rows only through the site layer of `epsilon` "
-        "auto. Remove its samples, or train on old and new ones with `start_from`.",
+        f"The model already has the domain {name!r}, and no site layer (see `epsilon` auto) that could take its new "
+        "rows. Remove its samples, or train on old and new ones with `start_from`.",
     )
     for layer in model.modules():
         if isinstance(layer, SiteLayer) and layer.counts.any():

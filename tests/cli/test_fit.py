@@ -63,7 +63,7 @@ def test_images_get_auto_unless_the_options_are_another_methods(tree, cli, optio
 def test_tensorboard_shows_the_epsilon_that_auto_sets_for_each_domain(tree, cli):
     cli(f"fit {IMAGES} --trainer.max_epochs 5")
     events, model = EventAccumulator("runs/version_0").Reload(), cross_learning.load(LAST)
-    assert [event.step for event in events.Scalars("epsilon/art")] == [1, 3]
+    assert [event.step for event in events.Scalars("epsilon/art")] == [1, 3, 4]
     assert events.Scalars("epsilon/art")[1].value == pytest.approx(model.history[3]["epsilon/art"])
     assert [event.value for event in events.Scalars("multiplier/photo")][4] == pytest.approx(model.multipliers[1])
 

@@ -39,6 +39,8 @@ class Method(Part):
     """Whether known domains can take new rows, in `update`."""
     uses_validation = False
     """Whether training depends on the validation samples."""
+    unlearns = False
+    """Whether it takes back what does not hold on other rows, so that a falling training score is no collapse."""
     splits_by_domain = False
     """Whether `objective` is a sum over domains, and all else is right if each rank holds only `model.own_domains`."""
     finished = False
@@ -69,6 +71,9 @@ class Method(Part):
 
     def begin(self, epoch: Epoch) -> None:
         """Called before the first step of a run or of `adapt`, for what depends on the data."""
+
+    def conclude(self, epoch: Epoch) -> None:
+        """Called wherever training stops, perhaps twice, to complete the model. Training may still go on afterwards."""
 
     def update(self, epoch: Epoch) -> None:
         """With `updates_known`: let domains take the epoch's samples beside any earlier ones."""

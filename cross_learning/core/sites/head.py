@@ -58,8 +58,8 @@ class SiteHead(Fitted):
 
     def sketch(self) -> Tensor:
         """Orthonormal columns, onto which the inputs are projected, so that those of all rows fit in memory."""
-        width = self.basis.shape[1]
-        drawn = torch.randn(width, min(width, _SKETCHED), generator=torch.Generator().manual_seed(0))
+        width, generator = self.basis.shape[1], torch.Generator().manual_seed(0)
+        drawn = torch.randn(width, min(width, _SKETCHED), generator=generator, dtype=torch.float32)
         return torch.linalg.qr(drawn).Q.to(self.basis.device)
 
     def start_from(self, sketched: Tensor) -> None:

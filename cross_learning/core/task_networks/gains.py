@@ -34,15 +34,18 @@ class Gains(LayerAdapters):
             super().__init__(network, count, example, layers="head")
         self.least_batch = min(2 * count, _MOST_ROWS_FOR_DOMAINS)  # as many as a pooled model's step has
         self.register_buffer("multipliers", torch.zeros(count))
-        names = [call.name for call in trace(network, example)]
+        calls = trace(network, example)
+        names, head = [call.name for call in calls], [call for call in calls if call.name == self._head][-1]
+        self.gives_head = head.outputs.ndim == 2 and head.gives(calls[0].outputs)
+        """Whether the network's outputs are those of a linear head, in any shape."""
         last = max(
             (i for i, name in enumerate(names) if isinstance(network.get_submodule(name), _BatchNorm)), default=0
         )
         self._before_batch_norm = [name in names[:last] for name in self.layer_names]
 
     def add_site_head(self) -> None:
-        """If the network's outputs come straight from an nn.Linear."""
-        if self.ends_in_head and isinstance(self.head, nn.Linear):
+        """If the network has a head for it."""
+        if self.gives_head and isinstance(self.head, nn.Linear):
             self.site_head = SiteHead(self.head.in_features, self.head.out_features, len(self.multipliers))
 
     @contextlib.contextmanager
@@ -80,6 +83,12 @@ class Gains(LayerAdapters):
             values.sub_(values.mean(1, keepdim=True))
         for update in itertools.compress(self.updates, self._before_batch_norm) if domains_ran_apart else ():
             cast(Update, update).per_domain.zero_()
+
+    @torch.no_grad()
+    def scale(self, factors: Tensor) -> None:
+        """Multiply each domain's numbers, and with them about its departure."""
+        for values in self.per_domain():
+            values.mul_(factors.view(-1, *[1] * (values.ndim - 2)))
 
     def take_from(self, other: TaskNetworks | None, places: Sequence[int], central: nn.Module | None) -> None:
         if isinstance(other, Gains):  # a new domain is held as tightly as the typical one

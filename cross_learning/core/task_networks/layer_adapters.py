@@ -11,11 +11,19 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from cross_learning.core.networks.building import LINEAR, evaluating, last_layer, map_inputs, probe
+from cross_learning.core.networks.building import LINEAR, evaluating, map_inputs, probe
 from cross_learning.core.networks.table import TableNetwork
 from cross_learning.core.task_networks.adapters import Adapters, TableAdapters
 from cross_learning.core.task_networks.passes import Call, TwoPasses, trace
-from cross_learning.core.task_networks.updates import LowRank, Update, agree, directions_of, of_rows, update_for
+from cross_learning.core.task_networks.updates import (
+    LowRank,
+    Update,
+    agree,
+    directions_of,
+    of_rows,
+    update_for,
+    without_parametrizations,
+)
 from cross_learning.errors import require
 
 Layers = str | int | Sequence[str]
@@ -55,20 +63,24 @@ class LayerAdapters(Adapters):
         require(shared in ("trained", "frozen"), f"The adapters' shared is {shared!r}. Give trained or frozen.")
         self._pace = _USUAL_PACE if lr_factor is None else {"lr_factor": float(lr_factor)}
         require(0 < self._pace["lr_factor"] < math.inf, f"The adapters' lr_factor is {lr_factor}. Give more than 0.")
-        name, head = last_layer(network, example)
+        calls = trace(network, example)
+        linear = [call for call in calls if isinstance(network.get_submodule(call.name), LINEAR)]
         problem = (
-            "Adapters need a last nn.Linear or convolution that runs once. Give a number for `epsilon`, and use copies."
+            "Adapters need a last nn.Linear or convolution that is called on one tensor with the rows first, and whose "
+            "weight no hook computes. Give a number for `epsilon`, and use copies."
         )
-        require(head is not None and getattr(head, "groups", 1) == 1, problem)
+        require(linear, problem)
+        of_head = next((call for call in linear if call.gives(calls[0].outputs)), linear[-1])  # not an auxiliary one
+        name, head = of_head.name, cast(Any, network.get_submodule(of_head.name))
+        require(of_head.inputs and getattr(head, "groups", 1) == 1 and "weight" not in vars(head), problem)
         rank_in_head = min(rank or _HEAD_RANK, head.weight[0].numel())
         super().__init__(network, count, 1, len(head.weight), rank_in_head)
         self._head, self._axis = name, -1 if isinstance(head, nn.Linear) else 1
         self.directions = _head_directions(head, rank_in_head)
         self.layer_names, self.updates = list[str](), nn.ModuleList()
-        calls = trace(network, example)
         # The head's change can be added to the network's outputs, unless something follows it, such as a resizing.
-        last = any(call.name == name and call.outputs is calls[0].outputs and not call.overwritten for call in calls)
-        self.ends_in_head, self._passes = last, None if last else TwoPasses(network, calls, [name])
+        last = of_head.outputs is calls[0].outputs and not of_head.overwritten
+        self._passes = None if last else TwoPasses(network, calls, [name])
         require(self._merges_exactly(example), problem)
         if layers != "head":
             self._adapt_layers(layers, example, calls, count, 0 if layers == "gains" else rank or _INNER_RANK)
@@ -150,15 +162,10 @@ class LayerAdapters(Adapters):
         merged = copy.deepcopy(self._central[0])
         for name, update in zip(self.layer_names, self.updates, strict=True):
             cast(Update, update).merge(merged.get_submodule(name), domain)
-        head, change = (
-            merged.get_submodule(self._head),
-            torch.tensordot(self.slopes[0, domain], self.directions.weight, 1),
-        )
+        head = without_parametrizations(merged.get_submodule(self._head))
+        change = torch.tensordot(self.slopes[0, domain], self.directions.weight, 1)
         bias = self.levels[0, domain] + (0 if self.head.bias is None else self.head.bias)
-        head.weight, head.bias = (
-            nn.Parameter(self.head.weight + change),
-            nn.Parameter(bias),
-        )  # others may be tied to them
+        head.weight, head.bias = nn.Parameter(self.head.weight + change), nn.Parameter(bias)  # others may be tied
         return merged
 
     def shared_parts(self) -> list[nn.Module]:

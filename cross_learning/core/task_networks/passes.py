@@ -38,6 +38,11 @@ class Call:
         """Whether the network went on to change the outputs in place."""
         return isinstance(self.outputs, Tensor) and self.outputs._version != self.version
 
+    def gives(self, outputs: Tensor) -> bool:
+        """Whether a later tensor is these outputs, unchanged but perhaps in another shape."""
+        same = isinstance(self.outputs, Tensor) and self.outputs.data_ptr() == outputs.data_ptr()
+        return same and self.outputs.numel() == outputs.numel() and not self.overwritten
+
 
 def trace(network: nn.Module, example: Any) -> list[Call]:
     """The modules that run on an example, in the order in which they begin."""

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
 from cross_learning.core.networks.building import LINEAR
 
@@ -37,9 +38,17 @@ class Update(nn.Module, abc.ABC):
             setattr(layer, name, nn.Parameter(values, layer.get_parameter(name).requires_grad))
 
 
+def without_parametrizations(layer: Any) -> Any:
+    """Make a layer's copy plain, ready for new weights. Torch's own way would also break the original."""
+    if parametrize.is_parametrized(layer):
+        layer.__class__ = parametrize.type_before_parametrizations(layer)
+        del layer.parametrizations
+    return layer
+
+
 def directions_of(layer: Any, rank: int) -> Any:
     """A layer like this one, with its stride and its way of padding, that gives `rank` orthogonal directions."""
-    directions = copy.deepcopy(layer)
+    directions = without_parametrizations(copy.deepcopy(layer))
     weight = layer.weight.new_empty(min(rank, layer.weight[0].numel()), *layer.weight.shape[1:])
     directions.weight, directions.bias = nn.Parameter(nn.init.orthogonal_(weight)), None
     return directions

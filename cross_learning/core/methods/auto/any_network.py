@@ -4,8 +4,10 @@
     dual step:    alpha_t   = the factor for which g + alpha_t (f_t - g) does best on the validation rows
                   epsilon_t = alpha_t^2 * distance_t
                   lambda_t <- lambda_t * sqrt(distance_t / epsilon_t)
+    projection:   the domain's own numbers are multiplied by min(alpha_t, 1)
 
-So a domain whose departure does not hold up on new rows is drawn in, and one that could depart further is let go.
+So a domain whose departure does not hold up on new rows is drawn in, and one that could depart further is let go. The
+multiplier alone would hold it only on its training rows, where it soon agrees with g anyway.
 """
 
 from collections.abc import Mapping
@@ -23,21 +25,21 @@ from cross_learning.core.methods.functional import adaptive_step
 from cross_learning.core.sites.head import SiteHead
 from cross_learning.core.spec import DataSpec
 from cross_learning.core.step import Epoch, Step
-from cross_learning.core.targets import Classes, Numbers, has_usual_likelihood
+from cross_learning.core.targets import Classes, LabelSets, Numbers, has_usual_likelihood
 from cross_learning.core.task_networks.gains import Gains
 from cross_learning.errors import require
 
 _PAIRED = 5  # one in so many rows also goes through the central network
-_TRIED = (0.5, 0.75, 1.0)  # mixtures, since outputs beyond f_t may be no valid input of a user's loss
-_ALPHAS = (0.5, 0.5**0.5, 1.0, 2**0.5, 2.0)
-_SCALES, _WEIGHTS = (0.35, 0.5, 0.7, 1.0, 1.4), (1.0, 2.0, 4.0, 8.0, 16.0)
+_TRIED = (1 / 16, 1 / 8, 1 / 4, 1 / 2, 0.5**0.5, 1.0)
+_BEYOND = (2**0.5, 2.0)  # extrapolated, since outputs beyond f_t may be no valid input of a user's loss
+_SCALES, _WEIGHTS = (0.35, 0.5, 0.7, 1.0, 1.4), tuple(2.0**power for power in range(-3, 5))
 _BORROWED_ROWS = 200  # how many of all domains' validation rows weigh in beside a domain's own
 
 
 class AutoAdapters(Method):
     """What `auto` is for images, for an encoder that trains, and for a network of your own."""
 
-    uses_validation = splits_by_domain = True
+    uses_validation = unlearns = splits_by_domain = True
     _validated: bool | None
 
     def configure(self, options: Mapping[str, Any], spec: DataSpec) -> dict[str, Any]:
@@ -46,9 +48,10 @@ class AutoAdapters(Method):
 
     def setup(self) -> None:
         self.tasks, target = cast(Gains, self.model.tasks), self.model.target
-        self._distance, self._validated = DISTANCES[target.distance], None
-        self._has_logits = target.distance == "logits" and not target.custom_loss
-        if has_usual_likelihood(target):
+        self._distance, self._validated, self._solved = DISTANCES[target.distance], None, False
+        self._has_logits = target.distance == "logits" and (not target.custom_loss or self.tasks.gives_head)
+        # Under a user's loss, the outputs for numbers may stand for something else, such as their logarithms.
+        if type(target).loss in (Classes.loss, LabelSets.loss) or has_usual_likelihood(target):
             self.tasks.add_site_head()
         self.updates_known = self.tasks.site_head is not None
 
@@ -58,11 +61,13 @@ class AutoAdapters(Method):
         return self.tasks.multipliers.double().cpu().numpy()
 
     def start(self) -> None:
-        self._learns = self.model.tensor(self.model.spec.counts) > 0
+        self._learns, self._solved = self.model.tensor(self.model.spec.counts) > 0, False
         if self.tasks.site_head is not None:
             self.tasks.site_head.forget(self._learns.tolist())
 
     def objective(self, step: Step) -> Tensor:
+        if self._solved:  # training goes on after all
+            self.start()
         total = torch.zeros(())
         for piece in step.pieces:
             rows = _paired_rows(piece.sizes, self.model.position[0] + step.index)
@@ -85,10 +90,16 @@ class AutoAdapters(Method):
 
     @torch.no_grad()
     def after_epoch(self, epoch: Epoch) -> dict[str, float]:
-        logged = self._dual_step(epoch) if self.model.position[0] % 2 and not epoch.last else {}
-        if epoch.last and self.tasks.site_head is not None:
-            self._solve_head(self.tasks.site_head, epoch, self._learns)
+        logged = self._dual_step(epoch) if self.model.position[0] % 2 or epoch.last else {}
+        if epoch.last:
+            self.conclude(epoch)
         return logged | self._tagged("multiplier", self.multipliers)
+
+    @torch.no_grad()
+    def conclude(self, epoch: Epoch) -> None:
+        if self.tasks.site_head is not None and not self._solved:
+            self._solve_head(self.tasks.site_head, epoch, self._learns)
+            self._solved = True
 
     def _tagged(self, tag: str, values: np.ndarray) -> dict[str, float]:
         return self.model.by_domain(tag, values) or {f"{tag}/mean": float(np.nanmean(values))}
@@ -111,13 +122,10 @@ class AutoAdapters(Method):
         if not rows:
             return {}
         domains, count = rows["domains"].numpy(), len(self._learns)
-        best_scales = rows["losses"].mean(0).argmin(0)
-        tried = rows["losses"][:, best_scales, range(len(_TRIED))].double().numpy()
-        losses = tried @ np.linalg.inv(np.vander(_TRIED)).T @ np.vander(_ALPHAS, len(_TRIED)).T  # along a parabola
-        sums = np.stack([np.bincount(domains, column, count) for column in losses.T], 1)
-        alphas = _likely(_ALPHAS, sums + min(len(domains), _BORROWED_ROWS) * losses.mean(0), tried.mean(0).min())
+        alphas = _best_factors(rows["losses"], domains, count, epoch.last)
         stepped = self.model.tensor(adaptive_step(self.multipliers, 1 / alphas))
         self.tasks.multipliers.copy_(stepped.where(self._learns, self.tasks.multipliers))
+        self.tasks.scale(self.model.tensor(alphas.clip(max=1)).where(self._learns, 1))
         with np.errstate(invalid="ignore"):
             distances = np.bincount(domains, rows["distances"].numpy(), count) / np.bincount(domains, minlength=count)
         return self._tagged("distance", distances) | self._tagged("epsilon", alphas**2 * distances)
@@ -129,7 +137,7 @@ class AutoAdapters(Method):
         seen: list[Tensor] = []
         with self.tasks.head.register_forward_pre_hook(lambda _, args: seen.append(args[0])):
             outputs = self.tasks(step.inputs, step.domains)
-        return seen[0].to(self.model.loss_dtype), outputs.to(self.model.loss_dtype)
+        return seen[-1].to(self.model.loss_dtype), outputs.to(self.model.loss_dtype).view(len(seen[-1]), -1)
 
     def _solve_head(self, head: SiteHead, epoch: Epoch, domains: Tensor) -> None:
         """Give the site layer the training rows of some domains."""
@@ -188,6 +196,19 @@ def _paired_rows(sizes: list[int], turn: int) -> Tensor:
     domains = np.repeat(range(len(sizes)), sizes)
     places = np.arange(len(domains)) - domains.searchsorted(domains)
     return torch.from_numpy(np.flatnonzero((places + domains - turn) % _PAIRED == 0))
+
+
+def _best_factors(losses: Tensor, domains: np.ndarray, count: int, last: bool) -> np.ndarray:
+    """Each domain's alpha. Only the last step, which no training can undo or follow up, may take nearly all away."""
+    tried = losses[:, losses.mean(0).argmin(0), range(len(_TRIED))].double().numpy()
+    sums = np.stack([np.bincount(domains, column, count) for column in tried.T], 1)
+    sums, unit = sums + min(len(domains), _BORROWED_ROWS) * tried.mean(0), tried.mean(0).min()
+    if last:
+        return _likely(_TRIED, sums, unit)
+    (bend, slope, _), ahead = np.polyfit(np.array(_TRIED[-3:]) - 1, sums[:, -3:].T, 2), np.array(_BEYOND) - 1
+    slope = np.maximum(slope, (sums[:, -1] - sums[:, -2]) / (1 - _TRIED[-2]))  # a line, if the parabola turns down
+    beyond = sums[:, -1:] + np.outer(slope, ahead) + np.outer(bend.clip(0), ahead**2)
+    return _likely(_TRIED[-3:] + _BEYOND, np.hstack([sums[:, -3:], beyond]), unit)
 
 
 def _likely(values: Any, losses: np.ndarray, unit: float) -> np.ndarray:
