@@ -109,13 +109,15 @@ def test_few_rows_for_batch_norm_get_a_warning(recwarn):
     trainer().fit(model, data)
     assert not [warning for warning in recwarn if "BatchNorm" in str(warning.message)]
     with pytest.warns(UserWarning, match="about 2 rows of the smallest domain on each of 4 ranks"):
-        batch_norm.warn_of_few_rows(model, SimpleNamespace(world_size=4, num_training_batches=8))
+        model.trainer = SimpleNamespace(world_size=4, num_training_batches=8)
+        batch_norm.warn_of_few_rows(model, model.trainer)
     with pytest.warns(UserWarning, match="about 4 rows"):
         trainer().fit(Agnostic(network=noisy_network), datamodule(tensors((64, 64)), batch_size=8))
 
 
 def test_sync_batchnorm_is_refused_where_it_would_drop_an_activation():
     model = nn.Sequential(nn.BatchNorm2d(2))
+    model.owners = None
     run = trainer(devices=2, strategy="ddp", plugins=[TorchSyncBatchNorm()])
     batch_norm.check_conversion(model, run)
     model.append(timm.layers.BatchNormAct2d(2))
