@@ -246,8 +246,8 @@ def test_many_tiny_domains_that_agree_do_as_well_as_one_pooled_network():
 
 
 def test_losses_that_flatten_as_a_domain_departs_are_no_reason_to_let_it_go():
-    losses = torch.tensor([0.77, 0.79, 0.84, 0.93, 0.99, 1.0]).expand(400, 1, -1)
-    assert any_network._best_factors(losses, np.zeros(400, int), 1, last=False) < 0.6
+    losses = torch.tensor([0.93, 0.99, 1.0]).expand(400, 1, -1)
+    assert any_network._best_factors(losses, np.zeros(400, int), 1) < 0.6
 
 
 def test_noise_that_is_learnt_and_taken_back_is_no_collapse():

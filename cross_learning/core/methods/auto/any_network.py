@@ -30,7 +30,7 @@ from cross_learning.core.task_networks.gains import Gains
 from cross_learning.errors import require
 
 _PAIRED = 5  # one in so many rows also goes through the central network
-_TRIED = (1 / 16, 1 / 8, 1 / 4, 1 / 2, 0.5**0.5, 1.0)
+_TRIED = (0.5, 0.5**0.5, 1.0)
 _BEYOND = (2**0.5, 2.0)  # extrapolated, since outputs beyond f_t may be no valid input of a user's loss
 _SCALES, _WEIGHTS = (0.35, 0.5, 0.7, 1.0, 1.4), tuple(2.0**power for power in range(-3, 5))
 _BORROWED_ROWS = 200  # how many of all domains' validation rows weigh in beside a domain's own
@@ -122,7 +122,7 @@ class AutoAdapters(Method):
         if not rows:
             return {}
         domains, count = rows["domains"].numpy(), len(self._learns)
-        alphas = _best_factors(rows["losses"], domains, count, epoch.last)
+        alphas = _best_factors(rows["losses"], domains, count)
         stepped = self.model.tensor(adaptive_step(self.multipliers, 1 / alphas))
         self.tasks.multipliers.copy_(stepped.where(self._learns, self.tasks.multipliers))
         self.tasks.scale(self.model.tensor(alphas.clip(max=1)).where(self._learns, 1))
@@ -198,17 +198,15 @@ def _paired_rows(sizes: list[int], turn: int) -> Tensor:
     return torch.from_numpy(np.flatnonzero((places + domains - turn) % _PAIRED == 0))
 
 
-def _best_factors(losses: Tensor, domains: np.ndarray, count: int, last: bool) -> np.ndarray:
-    """Each domain's alpha. Only the last step, which no training can undo or follow up, may take nearly all away."""
+def _best_factors(losses: Tensor, domains: np.ndarray, count: int) -> np.ndarray:
+    """Each domain's alpha, which without evidence is 1."""
     tried = losses[:, losses.mean(0).argmin(0), range(len(_TRIED))].double().numpy()
     sums = np.stack([np.bincount(domains, column, count) for column in tried.T], 1)
     sums, unit = sums + min(len(domains), _BORROWED_ROWS) * tried.mean(0), tried.mean(0).min()
-    if last:
-        return _likely(_TRIED, sums, unit)
-    (bend, slope, _), ahead = np.polyfit(np.array(_TRIED[-3:]) - 1, sums[:, -3:].T, 2), np.array(_BEYOND) - 1
+    (bend, slope, _), ahead = np.polyfit(np.array(_TRIED) - 1, sums.T, 2), np.array(_BEYOND) - 1
     slope = np.maximum(slope, (sums[:, -1] - sums[:, -2]) / (1 - _TRIED[-2]))  # a line, if the parabola turns down
     beyond = sums[:, -1:] + np.outer(slope, ahead) + np.outer(bend.clip(0), ahead**2)
-    return _likely(_TRIED[-3:] + _BEYOND, np.hstack([sums[:, -3:], beyond]), unit)
+    return _likely(_TRIED + _BEYOND, np.hstack([sums, beyond]), unit)
 
 
 def _likely(values: Any, losses: np.ndarray, unit: float) -> np.ndarray:
