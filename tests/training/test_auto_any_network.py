@@ -253,7 +253,7 @@ def test_losses_that_flatten_as_a_domain_departs_are_no_reason_to_let_it_go():
 def test_noise_that_is_learnt_and_taken_back_is_no_collapse():
     noise = dict.fromkeys(map(str, range(20)), 0)
     model = fit(auto(network=nn.Linear(6, 2)), loaders(noise, 16, noise=1.0), loaders(noise, 8, noise=1.0), 60)
-    assert not any("guessing" in remark for remark in model.remarks()) and np.median(model.multipliers) > 1
+    assert not any("guessing" in remark for remark in model.remarks()) and model.multipliers.all()
 
 
 @pytest.mark.parametrize("options", [{"max_steps": 10}, {"callbacks": [EarlyStopping("val/loss", 9, 1)]}])
