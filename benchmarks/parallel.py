@@ -47,7 +47,7 @@ def measure(strategy: str, options: argparse.Namespace) -> tuple[list[float], bo
     torch.manual_seed(0)
     rows, side = ROWS_PER_DOMAIN * options.steps, options.image_size
     domains = {
-        f"domain_{t}": TensorDataset(torch.rand(rows, 3, side, side), torch.arange(rows) % CLASSES)
+        f"domain_{t}": TensorDataset(torch.rand(rows, 3, side, side), (torch.arange(rows) + t * rows) % CLASSES)
         for t in range(options.domains)
     }
     data = DomainDataModule(domains, batch_size=ROWS_PER_DOMAIN * options.domains, test_fraction=0, val_fraction=0)
