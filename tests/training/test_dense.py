@@ -112,7 +112,8 @@ def test_sequences_train_as_the_plain_loop(lengths):
 
 
 def test_dice_and_iou_of_classes_agree_with_scikit_learn_and_torchmetrics():
-    domains, theirs = masks((6, 4, 5)), [MulticlassJaccardIndex(3), DiceScore(3, aggregation_level="global")]
+    dice = DiceScore(3, average="macro", aggregation_level="global")
+    domains, theirs = masks((6, 4, 5)), [MulticlassJaccardIndex(3), dice]
     model = fitted(segmenter(3), data := loaders(domains, 3), ignore_index=255, metric=["dice_mean", *theirs])
     scores, known = trainer().test(model, data, verbose=False)[0], []
     for name, (x, y) in domains.items():
