@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from cross_learning.core import ranks
 from cross_learning.core.networks.building import map_inputs
 from cross_learning.core.sites.head import SiteHead
 from cross_learning.core.task_networks.base import TaskNetworks
@@ -77,12 +78,13 @@ class Gains(LayerAdapters):
     def centre(self, domains_ran_apart: bool) -> None:
         """Take away what all domains' numbers have in common, which is for the shared weights to learn.
 
-        Where domains run apart, BatchNorm cancels the gains before it in training but not later, so those stay 0.
+        If any rank's domains run apart, BatchNorm cancels the gains before it in training only, so those stay 0.
         """
         for values in self.per_domain():
             values.sub_(values.mean(1, keepdim=True))
-        for update in itertools.compress(self.updates, self._before_batch_norm) if domains_ran_apart else ():
-            cast(Update, update).per_domain.zero_()
+        if any(self._before_batch_norm) and any(ranks.of_all_ranks(domains_ran_apart)):
+            for update in itertools.compress(self.updates, self._before_batch_norm):
+                cast(Update, update).per_domain.zero_()
 
     @torch.no_grad()
     def scale(self, factors: Tensor) -> None:

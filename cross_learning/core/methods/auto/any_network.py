@@ -18,7 +18,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from cross_learning.core import ranks
 from cross_learning.core.distances import DISTANCES
 from cross_learning.core.methods.base import Method, insisting
 from cross_learning.core.methods.functional import adaptive_step
@@ -49,7 +48,8 @@ class AutoAdapters(Method):
     def setup(self) -> None:
         self.tasks, target = cast(Gains, self.model.tasks), self.model.target
         self._distance, self._validated, self._solved = DISTANCES[target.distance], None, False
-        self._has_logits = target.distance == "logits" and (not target.custom_loss or self.tasks.gives_head)
+        has_logits = target.distance == "logits" and (not target.custom_loss or self.tasks.gives_head)
+        self._scales = _SCALES if has_logits else (1.0,)
         # Under a user's loss, the outputs for numbers may stand for something else, such as their logarithms.
         if type(target).loss in (Classes.loss, LabelSets.loss) or has_usual_likelihood(target):
             self.tasks.add_site_head()
@@ -86,7 +86,7 @@ class AutoAdapters(Method):
 
     def after_step(self, step: Step) -> None:
         if not self.model.shared_is_fixed:
-            self.tasks.centre(any(ranks.of_all_ranks(len(step.pieces) > 1)))
+            self.tasks.centre(len(step.pieces) > 1)
 
     @torch.no_grad()
     def after_epoch(self, epoch: Epoch) -> dict[str, float]:
@@ -108,7 +108,7 @@ class AutoAdapters(Method):
 
     def _losses(self, step: Step, mixtures: list[Tensor]) -> Tensor:
         """(rows, scales, mixtures). Logits are tried at several scales, or mere caution would seem an improvement."""
-        losses, scales = self.model.target.row_losses, _SCALES if self._has_logits else (1.0,)
+        losses, scales = self.model.target.row_losses, self._scales
         tried = [losses(scale * outputs, step.targets, step.sizes) for scale in scales for outputs in mixtures]
         return torch.stack(tried, 1).unflatten(1, (len(scales), -1))
 
@@ -133,7 +133,7 @@ class AutoAdapters(Method):
     # The site layer
 
     def _run_head(self, step: Step) -> tuple[Tensor, Tensor]:
-        """The head's inputs and outputs, before any domain's change to it."""
+        """The head's inputs, and the outputs of each row's domain as (rows, outputs)."""
         seen: list[Tensor] = []
         with self.tasks.head.register_forward_pre_hook(lambda _, args: seen.append(args[0])):
             outputs = self.tasks(step.inputs, step.domains)
@@ -169,8 +169,8 @@ class AutoAdapters(Method):
             return {"losses": self._losses(step, [step.finished(outputs + (w - 1) * opinion) for w in _WEIGHTS])}
 
         if rows := epoch.collect("val", read):
-            sums, scales = rows["losses"].cpu().double().sum(0).numpy(), _SCALES if self._has_logits else (1.0,)
-            grid, least = np.meshgrid(scales, _WEIGHTS, indexing="ij"), sums.min() / len(rows["losses"])
+            sums = rows["losses"].cpu().double().sum(0).numpy()
+            grid, least = np.meshgrid(self._scales, _WEIGHTS, indexing="ij"), sums.min() / len(rows["losses"])
             scale, weight = (torch.tensor(_likely(values.ravel(), sums.ravel(), least)) for values in grid)
             head.keep(scale=scale, weight=weight)
 
